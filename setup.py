@@ -1,0 +1,40 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="rlx",
+    version="0.1.0",
+    description="Reinforcement learning for language models in JAX and Flax",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=find_packages(include=["rlx", "rlx.*"]),
+    package_data={"rlx": ["py.typed"]},
+    entry_points={"console_scripts": ["rlx = rlx.cli:main"]},
+    install_requires=[
+        "chex>=0.1.90",
+        "etils[epath]>=1.13",
+        "filelock>=3.15",
+        "flax>=0.12.8",
+        "huggingface-hub>=1.0",
+        "jax>=0.10.2",
+        "jinja2>=3.1.6",
+        "matplotlib>=3.9",
+        "numpy>=2.0",
+        "optax>=0.2.6",
+        "orbax-checkpoint>=0.12",
+        "pandas>=2.2",
+        "pydantic>=2.10",
+        "PyYAML>=6.0",
+        "rich>=14.0",
+        "safetensors>=0.6",
+        "tokenizers>=0.22",
+    ],
+    extras_require={
+        "cuda": ["jax[cuda13]"],
+        "tpu": ["jax[tpu]"],
+        "test": ["hypothesis", "pytest", "pytest-xdist"],
+        "dev": ["import-linter", "mypy", "pandas-stubs", "ruff", "types-PyYAML"],
+    },
+)
