@@ -34,7 +34,7 @@ _NUMBER = re.compile(
     (?:{_FRAC}(?P<top>{_FRAC_ARGUMENT})(?P<bottom>{_FRAC_ARGUMENT})
        | (?P<glyph>{_FRACTION_GLYPH})
        | (?P<numerator>{_DECIMAL})(?:[ ]?/[ ]?(?P<denominator>-?{_DECIMAL}))?)
-    (?P<power>[ ]?\^{_EXPONENT} | \*\*\d+ | [⁰¹²³⁴-⁹])?
+    (?P<power>[ ]?\^{_EXPONENT} | (?:\*\*\d+)+ | [⁰¹²³⁴-⁹])?
     """,
     re.VERBOSE,
 )
