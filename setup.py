@@ -29,7 +29,7 @@ setup(
         "PyYAML>=6.0",
         "rich>=14.0",
         "safetensors>=0.6",
-        "tokenizers>=0.22",
+        "tokenizers>=0.22,<1",  # 1.0 has another interface, and transformers cannot be installed beside it.
     ],
     extras_require={
         "cuda": ["jax[cuda13]"],

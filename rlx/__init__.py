@@ -1,0 +1,47 @@
+"""Reinforcement learning for language models, in JAX and Flax.
+
+The public names are those in `__all__` here and in `rlx.kernels`, `rlx.recipes` and `rlx.rewards`.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from rlx.errors import RunFailed, UserError
+
+if TYPE_CHECKING:
+    from rlx import kernels, recipes, rewards
+    from rlx.api.loading import load
+    from rlx.api.tables import results
+    from rlx.api.training import train
+    from rlx.rewards.verifier import Verifier
+    from rlx.tasks.task import Task
+
+__all__ = [
+    "RunFailed",
+    "Task",
+    "UserError",
+    "Verifier",
+    "kernels",
+    "load",
+    "recipes",
+    "results",
+    "rewards",
+    "train",
+]
+
+# Imported on first use, so that `rlx --help` does not wait for JAX.
+_HOMES = {
+    "load": "rlx.api.loading",
+    "results": "rlx.api.tables",
+    "train": "rlx.api.training",
+    "Verifier": "rlx.rewards.verifier",
+    "Task": "rlx.tasks.task",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
+    if name in __all__:
+        return importlib.import_module(f"rlx.{name}")
+    raise AttributeError(f"module 'rlx' has no attribute {name!r}")

@@ -13,9 +13,7 @@ from rlx.kernels._arrays import ArrayLike, as_float32
 _CANCELLATION_TOLERANCE = 1e-5
 
 
-def group_normalize(
-    rewards: ArrayLike, *, ddof: int = 0, eps: ArrayLike = 1e-6, scale: bool = True
-) -> jax.Array:
+def group_normalize(rewards: ArrayLike, *, ddof: int = 0, eps: ArrayLike = 1e-6, scale: bool = True) -> jax.Array:
     """GRPO's advantage (arXiv:2402.03300): `(r - mean) / (std + eps)` within each group.
 
     A group whose scored rewards are all equal, or that has fewer than two, gives exactly 0, even at `eps=0`.

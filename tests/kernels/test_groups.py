@@ -73,9 +73,7 @@ def test_groups_do_not_share_statistics():
     assert_allclose(advantages, [[0.5, 0.5, 0.5, -1.5], [-0.5, -0.5, -0.5, 1.5]], atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "rewards", [np.array([3, 3.015625], jnp.bfloat16), np.array([3, 4]), np.array([False, True])]
-)
+@pytest.mark.parametrize("rewards", [np.array([3, 3.015625], jnp.bfloat16), np.array([3, 4]), np.array([False, True])])
 def test_statistics_are_not_computed_in_the_input_type(rewards):
     assert_allclose(group_normalize(rewards, ddof=1, eps=0), [-0.707107, 0.707107], atol=1e-5)
 
@@ -135,9 +133,7 @@ def test_decoupling_tells_apart_more_groups_than_summing():
 
 
 @seeded
-@given(
-    arrays(np.float64, (2, 4, 2), elements=SCORES, fill=st.nothing()), st.integers(1, 100), st.integers(-9, 9)
-)
+@given(arrays(np.float64, (2, 4, 2), elements=SCORES, fill=st.nothing()), st.integers(1, 100), st.integers(-9, 9))
 def test_decoupled_weights_apply_after_normalising_so_a_component_s_units_do_not_matter(rewards, unit, zero):
     weights = np.array([1, 0.3])
     summed = np.apply_along_axis(z_scores, 1, rewards, 0) @ weights

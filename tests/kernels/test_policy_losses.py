@@ -120,9 +120,7 @@ def test_sequence_ratio_caps_the_mean_not_each_token():
 
 def test_the_clip_removes_only_gradients_that_push_further_out():
     ratios, advantages = np.float32([[0.7, 0.9, 1.25, 1.4] * 2, [1] * 4 + [-1] * 4])
-    slopes = jax.jit(jax.vmap(jax.grad(partial(kernels.clipped_loss, low=0.2, high=0.28))))(
-        ratios, advantages
-    )
+    slopes = jax.jit(jax.vmap(jax.grad(partial(kernels.clipped_loss, low=0.2, high=0.28))))(ratios, advantages)
     assert_allclose(slopes, [-1, -1, -1, 0, 0, 1, 1, 1])
 
 
@@ -139,9 +137,7 @@ def test_k3_does_not_overflow():
 
 
 @seeded
-@given(
-    arrays(np.float64, (2, 5), elements=st.floats(-3, 3), fill=st.nothing()), st.sampled_from(["k1", "k3"])
-)
+@given(arrays(np.float64, (2, 5), elements=st.floats(-3, 3), fill=st.nothing()), st.sampled_from(["k1", "k3"]))
 def test_k1_and_k3_average_to_the_exact_kl(logits, kind):
     logp, ref_logp = logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
     estimates = np.asarray(kernels.kl_estimate(logp, ref_logp, kind))

@@ -72,9 +72,7 @@ def test_lam_is_per_sequence_even_when_the_batch_is_square():
     advantages, _ = gae(rewards, values, np.ones((4, 4)), gamma=0.99, lam=np.array([0, 0.95, 1, 0]))
     td_errors = [0.094, 0.093, 0.191, 0.1]
     monte_carlo = [0.470299, 0.3801, 0.29, 0.1]
-    assert_allclose(
-        advantages, [td_errors, [0.4336, 0.36109, 0.28505, 0.1], monte_carlo, td_errors], atol=1e-5
-    )
+    assert_allclose(advantages, [td_errors, [0.4336, 0.36109, 0.28505, 0.1], monte_carlo, td_errors], atol=1e-5)
 
 
 def test_nothing_under_the_mask_reaches_a_value_or_a_gradient():
@@ -113,9 +111,7 @@ def test_masked_steps_act_as_if_deleted(rewards, values, mask, gamma, lam):
 
 @seeded
 @given(NUMBERS, NUMBERS, NUMBERS, FLAGS, FLAGS, FLAGS, RATES, RATES)
-def test_credit_stays_within_its_episode(
-    rewards, values, next_values, mask, terminated, truncated, gamma, lam
-):
+def test_credit_stays_within_its_episode(rewards, values, next_values, mask, terminated, truncated, gamma, lam):
     deltas = rewards + gamma * next_values * ~terminated - values
     expected = np.zeros(STEPS)
     expected[mask] = sums_of_td_errors(deltas[mask], (terminated | truncated)[mask], gamma * lam)

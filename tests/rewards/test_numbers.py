@@ -184,9 +184,7 @@ def test_any_text_gets_a_consistent_verdict(text):
     assert has_number or not ends_with_marked_number(text)
 
 
-@pytest.mark.skipif(
-    not os.environ.get("RLX_DATA"), reason="set RLX_DATA to a folder that holds gsm8k/*.jsonl"
-)
+@pytest.mark.skipif(not os.environ.get("RLX_DATA"), reason="set RLX_DATA to a folder that holds gsm8k/*.jsonl")
 @pytest.mark.parametrize(("split", "size"), [("train", 7473), ("test", 1319)])
 def test_every_gsm8k_solution_matches_its_own_number_and_not_the_next(split, size):
     with Path(os.environ["RLX_DATA"], "gsm8k", f"{split}.jsonl").open(encoding="utf-8") as lines:

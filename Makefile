@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+.PHONY: install quickstart test test-all lint
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: setup.py pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[dev,test]"
+	touch $@
+
+quickstart: install
+	$(BIN)/rlx train grpo
+
+test: install
+	HF_HUB_OFFLINE=1 $(PYTEST) -m "not learning and not download"
+
+test-all: test
+	$(BIN)/pytest -m "learning or download"
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,1 @@
+"""From names and options to running Learners: `train`, `load` and `results`."""

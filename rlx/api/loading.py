@@ -1,0 +1,129 @@
+"""`rlx.load`: a model to sample from and to evaluate."""
+
+import dataclasses
+import functools
+import os
+from typing import Any
+
+import jax
+import numpy as np
+
+from rlx.api import parsing, problem, user_code
+from rlx.api.catalog import TASKS
+from rlx.api.options import EvalOptions, GenerationOptions
+from rlx.api.problem import Generation
+from rlx.api.sources import open_model
+from rlx.errors import UserError
+from rlx.models.logprobs import tempered_logits
+from rlx.models.network import Network, Params
+from rlx.models.transformer import Prompts
+from rlx.online.evaluation import Evaluator
+from rlx.online.sampler import sample
+from rlx.rewards.built_in import numeric_match
+from rlx.run import devices
+from rlx.run.console import Display
+from rlx.tasks.data import data_task, read_rows
+from rlx.tasks.task import Task
+
+# The options of a run that belong to its task or data, and do not carry over to another kind of problem.
+_OF_THE_PROBLEM = ("reward", "correct_reward", "max_new_tokens", "max_prompt_tokens")
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    """`token_ids` includes the end token, if there was one. `logprobs` are at the sampling temperature."""
+
+    completion: str
+    token_ids: list[int]
+    logprobs: list[float]
+    truncated: bool
+
+
+def load(model: str | os.PathLike[str], checkpoint: int | str | None = None) -> "Model":
+    """Opens a built-in size, a Hugging Face id, a model folder or a run folder.
+
+    For a run, `checkpoint` is "last" (the default), "best" or a step.
+    """
+    return Model(os.fspath(model), checkpoint)
+
+
+class Model:
+    """Made by `rlx.load`. A run's model has the run's prompt format, decoding options and task as defaults."""
+
+    def __init__(self, name: str, checkpoint: int | str | None) -> None:
+        devices.use_compilation_cache()
+        self._source, run_options = open_model(name, checkpoint)
+        self._run = {name: value for name, value in run_options.items() if name != "dtype"}  # That is the machine's.
+
+    def sample(self, prompt: str | list[dict[str, Any]], **options: Any) -> Sample:
+        """One completion of a text or a list of chat messages. Takes the options of `rlx sample`."""
+        parsing.require_known(options, GenerationOptions)
+        parsed = parsing.parse(GenerationOptions, problem.override({"chat": False, **self._run}, options))
+        generation = Generation.resolve(parsed, self._source)
+        prompts = generation.prompts([{"prompt": prompt}], None, "given", Display(quiet=True))
+        network = Network(self._source.architecture, generation.dtype)
+
+        def draw(params: Params, batch: Prompts, key: jax.Array, decoding: Any) -> Any:
+            return sample(network.bind(params), batch, key, decoding, generation.stopping)
+
+        inputs = (prompts.encode(np.array([0])), jax.random.PRNGKey(parsed.seed), generation.decoding)
+        drawn = devices.member(devices.compile_step(draw)(self._params, *devices.stack_members([inputs])), 0)
+        ids, logprobs = drawn.tokens[drawn.mask].tolist(), drawn.logprobs[drawn.mask].tolist()
+        text = generation.stopping.trim(self._source.tokenizer.decode([ids])[0])
+        return Sample(text, ids, logprobs, drawn.truncated.item())
+
+    def evaluate(self, *, quiet: bool = False, **options: Any) -> dict[str, Any]:
+        """Results on every row of `data`, or on a task's held-out prompts. Takes the options of `rlx eval`."""
+        given = problem.override({}, options)
+        values = problem.override(self._inherited(given), given)
+        spec = problem.task_spec(values)
+        of_task = problem.task_keywords(spec, EvalOptions.model_fields)
+        parsing.require_known(given, EvalOptions, of_task)
+        parsed = parsing.parse(EvalOptions, values)
+        if parsed.data is None:
+            task = problem.make_task(spec, parsing.parse(of_task, values))
+        elif "data" in given or values.get("eval_data"):
+            task = Task([], read_rows(parsed.data if "data" in given else values["eval_data"]), [numeric_match])
+        else:
+            task = data_task(parsed.data, None)
+        parsed = parsing.parse(EvalOptions, {**task.defaults, **values})
+
+        generation = Generation.resolve(parsed, self._source)
+        grader = generation.grader(parsed, task)
+        grader.rewards.require_columns(list(task.held_out[0]), parsed.data or "the task")
+        network = Network(self._source.architecture, generation.dtype)
+        with Display(quiet) as display:
+            prompts = generation.prompts(task.held_out, parsed.max_prompt_tokens, "evaluation", display)
+            evaluator = Evaluator(network, grader, prompts, parsed.samples, generation.decoding.max_new_tokens)
+            decoding = devices.stack_members([generation.decoding])
+            (evaluation,) = evaluator(self._params, decoding, [parsed.seed], display.progress)
+        return evaluation.results | {"too_long": prompts.skipped}
+
+    def logits(self, token_ids: list[int]) -> np.ndarray:
+        """Float32 logits `[len(token_ids), vocabulary]`. Row t is for the token that follows token t."""
+        architecture = self._source.architecture
+        if not 0 < len(token_ids) <= architecture.context or not all(
+            0 <= t < architecture.vocab_size for t in token_ids
+        ):
+            raise UserError(f"give 1 to {architecture.context} token ids, each below {architecture.vocab_size}")
+
+        def forward(params: Params, first: Prompts, rest: jax.Array) -> jax.Array:
+            model = Network(architecture).bind(params)
+            return tempered_logits(model(first, rest)[0, 0], model.output_matrix(), 1.0)
+
+        inputs = (Prompts.pad([token_ids[:1]], 1), np.array([[[*token_ids[1:], 0]]]))
+        return devices.member(devices.compile_step(forward)(self._params, *devices.stack_members([inputs])), 0)
+
+    def _inherited(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The run's options, less those that belong to a task or a reward that `given` replaces."""
+        task = user_code.recorded(given["task"], TASKS) if "task" in given else None
+        if ("task" in given or "data" in given) and task != self._run.get("task"):
+            return {k: v for k, v in self._run.items() if k in EvalOptions.model_fields and k not in _OF_THE_PROBLEM}
+        return {k: v for k, v in self._run.items() if k != "correct_reward" or "reward" not in given}
+
+    @functools.cached_property
+    def _params(self) -> Params:
+        if self._source.read_params is None:
+            init = devices.compile_step(Network(self._source.architecture).init)
+            return init(devices.stack_members([jax.random.PRNGKey(0)]))
+        return devices.place(devices.stack_members([self._source.read_params()]))

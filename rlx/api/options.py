@@ -1,0 +1,118 @@
+"""Every option, with its range and meaning. Flags, YAML keys, keywords and `--help` all come from here."""
+
+import os
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat
+
+
+def _as_list(value: Any) -> Any:
+    return value if value is None or isinstance(value, list | tuple) else [value]
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Size = Annotated[int, Field(ge=1, lt=2**31)]
+Text = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
+OneOrMore = BeforeValidator(_as_list)
+
+
+class Options(BaseModel):
+    """None stands for a default that depends on the model, the task or the machine."""
+
+    model_config = ConfigDict(
+        extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, protected_namespaces=()
+    )
+
+
+class GenerationOptions(Options):
+    seed: Count = 0
+    """Fixes the random weights, the order of the prompts and every sample."""
+    max_new_tokens: Size | None = None
+    """The most tokens in a completion. Default: the task's, else 256."""
+    temperature: NonNegativeFloat = 1.0
+    """The sampling temperature. 0 is greedy, which cannot be trained with."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample from the fewest likeliest tokens whose probability reaches this."""
+    stop: Annotated[list[Text], OneOrMore] = []
+    """Strings that end a completion, as the model's end token does. The string stays in the text."""
+    chat: bool | None = None
+    """Put text prompts in the model's chat template. Default: if it has one (for `sample`, if a run did)."""
+    system_prompt: Text | None = None
+    """A system message for prompts that have none. Without chat, a paragraph in front of the prompt."""
+    prompt_template: Text | None = None
+    """Text around each prompt, in which {prompt} and the names of other columns in braces are filled in."""
+    dtype: Literal["float32", "bfloat16"] | None = None
+    """The type of matrix products. Weights stay float32. Default: bfloat16 on accelerators, else float32."""
+
+
+class ScoringOptions(GenerationOptions):
+    task: Any = None
+    """A built-in task, or FILE.py:NAME for a function that returns your own. Default: grid."""
+    data: Text | None = None
+    """A JSONL file with `prompt` or `question` in each row, in place of a task."""
+    reward: Annotated[list[Any] | None, OneOrMore, Field(min_length=1)] = None
+    """Built-in rewards or FILE.py:FUNC. Default: the task's, or numeric_match for --data."""
+    correct_reward: Text | None = None
+    """The reward that must give 1 or more for pass@1. Default: the task's own if it is used, else the first."""
+    max_prompt_tokens: Size | None = None
+    """Longer prompts are left out, and counted. Default: what the model's context leaves."""
+
+
+class EvalOptions(ScoringOptions):
+    samples: Size = 8
+    """Completions sampled for each prompt. One more is decoded greedily."""
+
+
+class TrainOptions(ScoringOptions):
+    model: Text = "tiny"
+    """A built-in size, a Hugging Face id, a model folder or a run folder."""
+    eval_data: Text | None = None
+    """A JSONL file of held-out rows. Default: a tenth of the prompts of --data, at most 256."""
+    reward_weights: Annotated[list[float] | None, OneOrMore] = None
+    """The weight of each reward in the total. Default: 1 each."""
+    steps: Count | None = None
+    """Rollouts to train on. Default: 600 for a built-in model, 100 for a pretrained one."""
+    prompts_per_step: Size | None = None
+    """Prompts in a rollout. Default: 32 for a built-in model, 4 for a pretrained one."""
+    group_size: Size = 8
+    """Completions sampled for each prompt."""
+    minibatches: Size = 1
+    """Updates that one pass over a rollout is split into, by whole groups."""
+    epochs: Size = 1
+    """Passes over each rollout."""
+    lr: NonNegativeFloat | None = None
+    """AdamW's peak learning rate. Default: 1e-4 for a built-in model, 1e-5 below 1B weights, else 1e-6."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls after the warm-up. Linear and cosine reach 0 at --schedule-steps."""
+    schedule_steps: Count | None = None
+    """The step at which a falling schedule ends. Default: --steps when the run began."""
+    warmup_steps: Count = 0
+    """Steps over which the rate rises linearly to --lr."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """Gradients are scaled down to this global norm. 0 turns clipping off."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's decay of matrices and embeddings."""
+    optimizer: Any = None
+    """An optax optimizer in place of AdamW, its rate, schedule and decay: an object, or FILE.py:NAME."""
+    warm_start_steps: Count | None = None
+    """Supervised steps of 64 demonstrations before RL. Default: 0, or the task's for random weights."""
+    warm_start_lr: PositiveFloat | None = None
+    """The warm start's peak learning rate. Default: 3e-3 for random weights, else --lr."""
+    microbatches: Size | None = None
+    """Pieces in which a device works through its groups. Changes memory and speed only. Default: to fit."""
+    gradient_checkpointing: bool | None = None
+    """Recompute each layer in the backward pass. Changes memory and speed only. Default: if needed to fit."""
+    eval_every: Count = 100
+    """Steps between evaluations, besides those at the start and the end. 0 for no others."""
+    eval_samples: Size | None = None
+    """Completions sampled for each held-out prompt. Default: 8 for a built-in model, 2 for a pretrained one."""
+    eval_prompts: Size | None = None
+    """The most held-out prompts to score. Default: all for a built-in model, 64 for a pretrained one."""
+    checkpoint_every: Count = 100
+    """Steps between checkpoints, besides the first, the last and the best. 0 for no others."""
+    keep_checkpoints: Size = 3
+    """How many of the latest checkpoints to keep, besides the best."""

@@ -1,0 +1,82 @@
+"""Options read from YAML and keywords, and checked, with errors that name the option."""
+
+import inspect
+import re
+import typing
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
+
+import pydantic
+import yaml
+from etils import epath
+
+from rlx.api.options import Options
+from rlx.errors import UserError, suggestion
+
+SomeOptions = TypeVar("SomeOptions", bound=Options)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+class _StrictLoader(yaml.SafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        """YAML would silently keep the later of two values for one key."""
+        keys = [str(key.value).replace("-", "_") for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if keys[index] in keys[:index]:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 takes 1e-4 for text, since it has no decimal point.
+_StrictLoader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+[eE][-+]?\d+$"), "-+0123456789")
+
+
+def read_config(path: epath.PathLike) -> dict[str, Any]:
+    """A YAML file's options. Keys may be spelt with hyphens, as the flags are."""
+    try:
+        content = yaml.load(epath.Path(path).read_bytes(), _StrictLoader)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    except yaml.MarkedYAMLError as error:
+        line = f" line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{path}{line} is not valid YAML: {error.problem}") from error
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not UTF-8 text: {str(error).splitlines()[0]}") from error
+    if not isinstance(content, dict | None):
+        raise UserError(f"{path} should hold lines of the form `option: value`")
+    return {str(name).replace("-", "_"): value for name, value in (content or {}).items()}
+
+
+def keywords_of(function: Callable[..., Any], reserved: Collection[str]) -> type[Options]:
+    """A recipe's or a task's keywords as options. One with no annotation takes its default's type."""
+    hints = typing.get_type_hints(function, include_extras=True) if inspect.isfunction(function) else {}
+    fields: dict[str, Any] = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if name in reserved:
+            raise UserError(f"{function.__name__} has the keyword {name}, which is already an option: rename it")
+        if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+            default = ... if parameter.default is parameter.empty else parameter.default
+            guessed = type(default) if isinstance(default, int | float | str) else Any
+            fields[name] = (hints.get(name, guessed), default)
+    return pydantic.create_model("Keywords", __base__=Options, **fields)
+
+
+def require_known(values: Mapping[str, Any], *schemas: type[Options]) -> None:
+    known = [name for schema in schemas for name in schema.model_fields]
+    for name in values:
+        if name not in known:
+            raise UserError(f"unknown option {name}{suggestion(name, known)}")
+
+
+def parse(schema: type[SomeOptions], values: Mapping[str, Any]) -> SomeOptions:
+    """Those of `values` that `schema` has, converted and checked."""
+    try:
+        return schema.model_validate({name: values[name] for name in schema.model_fields if name in values})
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        name, problem = str(first["loc"][0]), first["msg"][0].lower() + first["msg"][1:]
+        given = f", not {values[name]!r:.80}" if name in values else ""
+        raise UserError(f"{flag(name)}: {problem}{given}") from None

@@ -1,0 +1,134 @@
+"""What training and evaluation share: a task or data file, its rewards, and its prompts for one model."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeVar
+
+from rlx.api import parsing, user_code
+from rlx.api.catalog import DEFAULT_TASK, TASKS
+from rlx.api.options import GenerationOptions, Options, ScoringOptions
+from rlx.errors import UserError
+from rlx.models.source import ModelSource
+from rlx.online.grading import Grader
+from rlx.online.sampler import Decoding
+from rlx.online.stopping import Stopping
+from rlx.rewards.built_in import REWARDS
+from rlx.rewards.components import Rewards, name_of
+from rlx.run import devices
+from rlx.run.console import Display
+from rlx.tasks.prompts import PromptFormat, PromptSet
+from rlx.tasks.task import Row, Task
+
+Made = TypeVar("Made")
+SomeOptions = TypeVar("SomeOptions", bound=Options)
+
+_MAX_NEW_TOKENS = 256
+
+
+def factory(spec: Any, kind: str, built_in: Mapping[str, Any], made: type[Made]) -> Callable[..., Made]:
+    """The function that makes a recipe or a task. A finished object counts as one with no keywords."""
+    found = user_code.find(spec, kind, built_in)
+    if isinstance(found, made):
+        return lambda: found
+    if not callable(found):
+        raise UserError(f"the {kind} must be a {made.__name__} or a function that returns one, not {found!r:.60}")
+    return found
+
+
+def make(function: Callable[..., Made], keywords: Options, made: type[Made]) -> Made:
+    try:
+        result = function(**dict(keywords))
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{name_of(function)} raised {type(error).__name__}: {error}") from error
+    if not isinstance(result, made):
+        raise UserError(f"{name_of(function)} must return a {made.__name__}, not {result!r:.60}")
+    return result
+
+
+def override(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    """Two layers of options as one, without those that are None. A task and a data file replace each other."""
+    lower, upper = ({name: value for name, value in layer.items() if value is not None} for layer in (lower, upper))
+    replaced = ["task"] if "data" in upper else ["data", "eval_data"] if "task" in upper else []
+    return {name: value for name, value in lower.items() if name not in replaced} | upper
+
+
+def task_spec(values: Mapping[str, Any]) -> Any:
+    """The task that these options name, or None where they name a data file."""
+    if values.get("data") is None:
+        return values.get("task") or DEFAULT_TASK
+    if values.get("task") is not None:
+        raise UserError("give --task or --data, not both")
+    return None
+
+
+def task_keywords(spec: Any, reserved: Collection[str]) -> type[Options]:
+    return Options if spec is None else parsing.keywords_of(factory(spec, "task", TASKS, Task), reserved)
+
+
+def make_task(spec: Any, keywords: Options) -> Task:
+    task = make(factory(spec, "task", TASKS, Task), keywords, Task)
+    for name, rows in (("train", task.train), ("held_out", task.held_out)):
+        if not len(rows) or not all(isinstance(row, Mapping) and "prompt" in row for row in rows):
+            raise UserError(f"a task's {name} must be one or more dicts, each with a 'prompt'")
+    return task
+
+
+def with_defaults(options: SomeOptions, **defaults: Any) -> SomeOptions:
+    """Fills the options that are still None."""
+    return options.model_copy(update={k: v for k, v in defaults.items() if getattr(options, k) is None})
+
+
+@dataclasses.dataclass(frozen=True)
+class Generation:
+    """The generation options, resolved for one model."""
+
+    model: ModelSource
+    form: PromptFormat
+    stopping: Stopping
+    decoding: Decoding  # For groups of one.
+    dtype: str
+
+    @classmethod
+    def resolve(cls, options: GenerationOptions, model: ModelSource) -> "Generation":
+        tokenizer, context = model.tokenizer, model.architecture.context
+        limit = options.max_new_tokens or min(_MAX_NEW_TOKENS, context // 2)
+        if limit >= context:
+            raise UserError(f"--max-new-tokens {limit} leaves no room for a prompt in the model's {context} tokens")
+        chat = tokenizer.chat_template is not None if options.chat is None else options.chat
+        return cls(
+            model,
+            PromptFormat(chat, options.system_prompt, options.prompt_template),
+            Stopping.build(tokenizer, model.architecture.vocab_size, options.stop),
+            Decoding(options.temperature, options.top_p if options.top_p < 1 else None, 1, limit),
+            options.dtype or devices.default_dtype(),
+        )
+
+    def prompts(self, rows: Sequence[Row], limit: int | None, kind: str, display: Display) -> PromptSet:
+        room = self.model.architecture.context - self.decoding.max_new_tokens
+        limit = min(limit or room, room)
+        prompts = PromptSet(rows, self.form, self.model.tokenizer, limit)
+        if prompts.skipped:
+            display.warn(f"left out {prompts.skipped} of {len(rows)} {kind} prompts, longer than {limit} tokens")
+        return prompts
+
+    def grader(self, options: ScoringOptions, task: Task) -> Grader:
+        functions = [user_code.find(spec, "reward", reward_names(task)) for spec in options.reward or task.rewards]
+        names = [name_of(function) for function in functions]
+        for function, name in zip(functions, names, strict=True):
+            if not callable(function):
+                raise UserError(f"a reward must be a function, not {function!r:.60}")
+            if names.count(name) > 1:
+                raise UserError(f"two rewards are called {name}, and each needs a name of its own")
+        if not names:
+            raise UserError("the task has no reward: give one with --reward")
+        own = [name for name in map(name_of, task.rewards[:1]) if name in names]
+        correct = options.correct_reward or (own or names)[0]
+        if correct not in names:
+            raise UserError(f"--correct-reward {correct} is not one of the rewards: {', '.join(names)}")
+        return Grader(self.model.tokenizer, self.stopping, Rewards(functions, correct))
+
+
+def reward_names(task: Task) -> dict[str, Any]:
+    return REWARDS | {name_of(function): function for function in task.rewards}

@@ -1,0 +1,71 @@
+"""The checks that make a resumed run the same run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rlx.api import parsing, user_code
+from rlx.api.catalog import TASKS
+from rlx.errors import UserError
+from rlx.run.checkpoints import Checkpoints
+from rlx.run.folder import CONFIG, RunFolder
+
+# These leave each step's result alone. The data files may move, since their contents are compared.
+_FREE = {
+    "steps",
+    "eval_every",
+    "checkpoint_every",
+    "keep_checkpoints",
+    "microbatches",
+    "gradient_checkpointing",
+}
+_FREE |= {"data", "eval_data"}
+
+
+def saved_options(folder: RunFolder, resume: bool) -> dict[str, Any]:
+    """The options of the run in `folder`, or none if a new run may start there."""
+    if not folder.is_taken():
+        return {}
+    if not resume:
+        raise UserError(f"{folder.path} already holds a run: carry it on with --resume, or choose another --out")
+    if not folder.has(CONFIG):
+        raise UserError(f"{folder.path} holds files that a run would overwrite, and no {CONFIG} to resume from")
+    return parsing.read_config(folder.path / CONFIG)
+
+
+def require_same_code(folder: RunFolder, saved: Mapping[str, Any], algorithm: str, given: Mapping[str, Any]) -> None:
+    """Comes first: the run's other options make no sense with another algorithm, task or reward."""
+    named: dict[str, Any] = {"algorithm": algorithm}
+    if "task" in given or "data" in given:
+        named["task"] = user_code.recorded(given["task"], TASKS) if "task" in given else None
+    rewards = given.get("reward") if isinstance(given.get("reward"), list) else [given.get("reward")]
+    if rewards and all(isinstance(reward, str) for reward in rewards):
+        named["reward"] = [user_code.recorded(reward, {}) for reward in rewards]
+    require_same_options(folder, saved, named)
+
+
+def require_same_options(folder: RunFolder, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    changes = [
+        f"{name if name == 'algorithm' else parsing.flag(name)} was {saved[name]!r} and is now {value!r}"
+        for name, value in now.items()
+        if name in saved and name not in _FREE and value != saved[name]
+    ]
+    if changes:
+        raise _refusal(folder, "; ".join(changes))
+
+
+def require_same_inputs(folder: RunFolder, facts: Mapping[str, Any], steps: int) -> None:
+    before, done = folder.read_summary(), Checkpoints(folder).steps()[-1]
+    if steps < done:
+        raise _refusal(folder, f"it has taken {done} steps already, more than --steps {steps}")
+    for name in facts["user_code"] | before["user_code"]:
+        if facts["user_code"].get(name) != before["user_code"].get(name):
+            raise _refusal(folder, f"the code of the {name} has changed")
+    for part, label in (("train", "training data (--data)"), ("held_out", "held-out data (--eval-data)")):
+        if facts["data"][part]["hash"] != before["data"][part]["hash"]:
+            raise _refusal(folder, f"the {label} has changed")
+
+
+def _refusal(folder: RunFolder, reason: str) -> UserError:
+    return UserError(
+        f"cannot resume {folder.path}: {reason}. To train on from its weights in a new run, give it as --model"
+    )

@@ -1,0 +1,48 @@
+"""The `rlx` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from rlx.errors import Interrupted, RunFailed, UserError
+
+_COMMANDS = {
+    "train": "train a policy with an algorithm",
+    "eval": "score a model on a task or a data file",
+    "sample": "continue a prompt",
+    "list": "name the algorithms, tasks, models and rewards",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Gives the exit status: 2 for a user's mistake, 1 for a failed run, 128 + N after signal N."""
+    parser = argparse.ArgumentParser(
+        prog="rlx",
+        usage="rlx COMMAND [options]",
+        description="Reinforcement learning for language models. See `rlx COMMAND --help` for options.",
+        epilog="commands:\n" + "\n".join(f"  {name:8}{purpose}" for name, purpose in _COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", metavar="COMMAND", choices=_COMMANDS, help=argparse.SUPPRESS)
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    command = parser.parse_args(arguments[:1] or ["--help"]).command
+    try:
+        from rlx.cli import commands  # Only now, since it imports JAX.
+
+        getattr(commands, f"{command}_command")(arguments[1:])
+    except UserError as error:
+        return _stop(f"error: {error}", 2)
+    except RunFailed as error:
+        return _stop(f"error: {error}", 1)
+    except Interrupted as stop:
+        return _stop(f"{stop}\nrun the command again with that folder as --out and --resume", 128 + stop.signal_number)
+    except KeyboardInterrupt:
+        return _stop("interrupted", 130)
+    return 0
+
+
+def _stop(message: str, status: int) -> int:
+    from rlx.run.console import printable
+
+    print(f"rlx: {printable(message)}", file=sys.stderr)
+    return status

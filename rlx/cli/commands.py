@@ -1,0 +1,99 @@
+"""Each command reads its flags, calls the Python API, and prints the result."""
+
+import contextlib
+import dataclasses
+import inspect
+import sys
+from typing import Any
+
+from rlx.api import catalog, parsing, problem, setup
+from rlx.api.loading import load
+from rlx.api.options import EvalOptions, GenerationOptions, TrainOptions
+from rlx.api.training import train
+from rlx.cli.flags import Parser
+from rlx.online.recipe import Recipe
+from rlx.run.console import plain_console, printable, results_table
+from rlx.run.folder import CONFIG, RunFolder, strict_json
+
+
+def train_command(arguments: list[str]) -> None:
+    parser = Parser("rlx train ALGO [options]")
+    parser.add_argument("algorithm", metavar="ALGO", help="A name from `rlx list`, or FILE.py:NAME. It comes first.")
+    parser.add_argument("--out", metavar="DIR", help="The run folder. Default: a new one under runs/.")
+    parser.add_argument("--config", metavar="FILE.yaml", help="Options from a file. Flags override them.")
+    parser.add_argument("--resume", action="store_true", help="Carry on the run in --out, or start it.")
+    parser.add_argument("--quiet", action="store_true", help="Show no progress.")
+    parser.add_options("training", TrainOptions)
+    if arguments and not arguments[0].startswith("-"):
+        algorithm, early = arguments[0], _peek(arguments, "task", "data", "config", "out")
+        from_file = parsing.read_config(early["config"]) if "config" in early else {}
+        saved = _options_of_run(early.get("out")) if "--resume" in arguments else {}
+        values = problem.override(problem.override(saved, from_file), early)
+        of_recipe, of_task = setup.schemas(algorithm, values)
+        recipe_doc = inspect.getdoc(problem.factory(algorithm, "algorithm", catalog.ALGORITHMS, Recipe)) or ""
+        parser.add_options("algorithm", of_recipe, recipe_doc.partition("\n")[0])
+        parser.add_options("task", of_task)
+    train(**parser.read(arguments))
+
+
+def eval_command(arguments: list[str]) -> None:
+    parser = _model_parser("rlx eval MODEL [--task NAME | --data FILE] [options]")
+    parser.add_options("evaluation", EvalOptions)
+    with contextlib.redirect_stdout(sys.stderr):  # A user's code may print.
+        values = problem.override(
+            _options_of_run(arguments[0] if arguments else None), _peek(arguments, "task", "data")
+        )
+        parser.add_options("task", problem.task_keywords(problem.task_spec(values), EvalOptions.model_fields))
+    options = parser.read(arguments)
+    as_json = options.pop("json", False)
+    with contextlib.redirect_stdout(sys.stderr):
+        results = load(options.pop("model"), options.pop("checkpoint", None)).evaluate(**options)
+    if as_json:
+        print(strict_json(results))
+    else:
+        del results["too_long"]  # A warning has said so, if there were any.
+        plain_console(stderr=False).print(results_table({"": results}))
+
+
+def sample_command(arguments: list[str]) -> None:
+    parser = _model_parser('rlx sample MODEL "prompt" [options]')
+    parser.add_argument("prompt", help="The text to continue, or with --chat the user's message.")
+    parser.add_options("sampling", GenerationOptions)
+    options = parser.read(arguments)
+    as_json = options.pop("json", False)
+    drawn = load(options.pop("model"), options.pop("checkpoint", None)).sample(**options)
+    print(strict_json(dataclasses.asdict(drawn)) if as_json else printable(drawn.completion))
+
+
+def list_command(arguments: list[str]) -> None:
+    parser = Parser("rlx list [--json]")
+    _add_json(parser)
+    if parser.read(arguments).get("json"):
+        print(strict_json(catalog.names()))
+    else:
+        for kind, names in catalog.names().items():
+            print(f"{kind}: {', '.join(names)}")
+
+
+def _model_parser(usage: str) -> Parser:
+    parser = Parser(usage)
+    parser.add_argument("model", metavar="MODEL", help=TrainOptions.model_fields["model"].description)
+    parser.add_argument("--checkpoint", metavar="last|best|STEP", help="Which of a run's weights. Default: last.")
+    _add_json(parser)
+    return parser
+
+
+def _add_json(parser: Parser) -> None:
+    parser.add_argument("--json", action="store_true", help="Print one JSON object, and nothing else.")
+
+
+def _peek(arguments: list[str], *names: str) -> dict[str, Any]:
+    """The flags that decide which further flags exist."""
+    parser = Parser("", add_help=False)
+    for name in names:
+        parser.add_argument(parsing.flag(name))
+    return vars(parser.parse_known_args(arguments)[0])
+
+
+def _options_of_run(path: str | None) -> dict[str, Any]:
+    return parsing.read_config(RunFolder(path).path / CONFIG) if path and RunFolder(path).has(CONFIG) else {}

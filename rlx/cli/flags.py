@@ -1,0 +1,47 @@
+"""Flags made from option schemas. The parser only collects text, which the API then checks."""
+
+import argparse
+import typing
+from typing import Any, Literal, NoReturn
+
+from rlx.api.options import Options
+from rlx.api.parsing import flag
+from rlx.errors import UserError, suggestion
+
+
+class Parser(argparse.ArgumentParser):
+    """Gives only the flags that were typed, so that they can override a file's options."""
+
+    def __init__(self, usage: str, add_help: bool = True) -> None:
+        super().__init__(usage=usage, add_help=add_help, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(message)
+
+    def add_options(self, title: str, schema: type[Options], description: str | None = None) -> None:
+        group = self.add_argument_group(title, description and description.replace("%", "%%"))
+        for name, field in schema.model_fields.items():
+            text = field.description or ""
+            if field.default not in (None, []) and not field.is_required():
+                text += f" Default: {field.default}."
+            group.add_argument(flag(name), help=text.replace("%", "%%"), **_how_to_read(field.annotation))
+
+    def read(self, arguments: list[str]) -> dict[str, Any]:
+        known, others = self.parse_known_args(arguments)
+        if others:
+            name = next((word for word in others if word.startswith("--")), others[0]).partition("=")[0]
+            raise UserError(f"unknown option {name}{suggestion(name, self._option_string_actions)}")
+        return vars(known)
+
+
+def _how_to_read(annotation: Any) -> dict[str, Any]:
+    origin, members = typing.get_origin(annotation), typing.get_args(annotation)
+    if annotation is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if origin in (list, tuple):
+        return {"action": "extend", "nargs": "+", **_how_to_read(members[0])}
+    if origin is Literal:
+        return {"metavar": "|".join(map(str, members))}
+    if members:  # Annotated, or optional.
+        return _how_to_read(members[0])
+    return {"metavar": {int: "N", float: "X"}.get(annotation, "TEXT")}

@@ -1,0 +1,1 @@
+"""The transformer, its heads and tokenizer, and Hugging Face models read into them."""

@@ -1,0 +1,44 @@
+"""The shape of a transformer, and the built-in sizes."""
+
+import dataclasses
+from typing import Literal
+
+BYTE_VOCABULARY = 257  # Every byte, and the end token.
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """Everything that fixes a transformer's maths. The defaults describe a Llama."""
+
+    vocab_size: int
+    layers: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    context: int
+    rope_theta: float | None = 10_000.0  # None stands for learned positions.
+    norm: Literal["rms", "layer"] = "rms"
+    norm_eps: float = 1e-6
+    mlp: Literal["swiglu", "gelu"] = "swiglu"
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    tied_embeddings: bool = True
+
+    def activation_bytes(self, prompt_tokens: int, completion_tokens: int, group_size: int) -> int:
+        """Roughly what one layer keeps for the backward pass of one group, in float32."""
+        per_token = 12 * self.width + 5 * self.mlp_width + 3 * self.heads * (prompt_tokens + completion_tokens)
+        return 4 * per_token * (prompt_tokens + group_size * completion_tokens)
+
+
+def _llama(layers: int, width: int, heads: int) -> Architecture:
+    return Architecture(BYTE_VOCABULARY, layers, width, 3 * width, heads, heads, width // heads, context=4096)
+
+
+SIZES = {
+    "tiny": _llama(layers=2, width=64, heads=4),
+    "small": _llama(layers=4, width=128, heads=4),
+    "medium": _llama(layers=8, width=256, heads=8),
+}

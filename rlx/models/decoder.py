@@ -1,0 +1,61 @@
+"""Running the transformer a token at a time, with a cache of keys and values."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from rlx.models.attention import KeysValues, attend_to_group, attend_to_prompt
+from rlx.models.transformer import Prompts, Transformer
+
+Cache = list[KeysValues]  # A layer's are `[B, K, G, T, D]`.
+
+
+class Decoder:
+    """Reads the shared part of each prompt when it is made, and then one token of every row a call.
+
+    The layers are taken apart here, once. A scan over them would copy each one's weights and cache
+    out of the stack at every token, which takes longer than the arithmetic.
+    """
+
+    def __init__(self, model: Transformer, prompts: Prompts) -> None:
+        self._model, self._prompts = model, prompts
+
+        def attend(queries: jax.Array, keys: jax.Array, values: jax.Array) -> tuple[jax.Array, KeysValues]:
+            prompt = KeysValues(keys.swapaxes(1, 2), values.swapaxes(1, 2))
+            return attend_to_prompt(queries, prompt, prompts.mask[:, :-1]), prompt
+
+        positions = prompts.positions[:, :-1]
+        _, prefilled = model.run_blocks(model.embed_inputs(prompts.tokens[:, :-1], positions), positions, attend)
+        self._graph, weights = nnx.split(model.blocks)
+        stacks, structure = jax.tree.flatten((weights, prefilled))
+        self._layers = [structure.unflatten(layer) for layer in zip(*map(jnp.unstack, stacks), strict=True)]
+
+    def empty_cache(self, group_size: int, length: int) -> Cache:
+        a = self._model.architecture
+        zeros = jnp.zeros((len(self._prompts.tokens), a.kv_heads, group_size, length, a.head_size), self._model.dtype)
+        return [KeysValues(zeros, zeros)] * a.layers
+
+    def __call__(self, cache: Cache, inputs: jax.Array, step: jax.Array) -> tuple[jax.Array, Cache]:
+        """Reads input number `step`, `[B, G]`. Gives hidden states `[B, G, width]` and the cache with it."""
+        positions = jnp.broadcast_to(self._prompts.positions[:, -1:] + step, inputs.shape)
+        prompt_mask, written = self._prompts.mask[:, :-1], jnp.arange(cache[0].values.shape[-2])[None] <= step
+
+        @jax.jit  # Traced once, however many layers there are.
+        def layer(x: jax.Array, weights: Any, prompt: KeysValues, past: KeysValues) -> tuple[jax.Array, KeysValues]:
+            def attend(queries: jax.Array, keys: jax.Array, values: jax.Array) -> tuple[jax.Array, KeysValues]:
+                own = KeysValues(*(_write(old, new, step) for old, new in zip(past, (keys, values), strict=True)))
+                return attend_to_group(queries[:, :, None], prompt, prompt_mask, own, written)[:, :, 0], own
+
+            return nnx.merge(self._graph, weights)(x, positions, attend)
+
+        x, updated = self._model.embed_inputs(inputs, positions), []
+        for (weights, prompt), past in zip(self._layers, cache, strict=True):
+            x, own = layer(x, weights, prompt, past)
+            updated.append(own)
+        return self._model.final_norm(x), updated
+
+
+def _write(cache: jax.Array, new: jax.Array, step: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_index_in_dim(cache, new.swapaxes(1, 2), step, axis=3)

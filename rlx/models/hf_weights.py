@@ -1,0 +1,87 @@
+"""Hugging Face safetensors read into the transformer's fused, stacked weights."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+
+from rlx.errors import UserError
+from rlx.models.architecture import Architecture
+from rlx.models.network import Network, Params
+
+# Each of rlx's modules, and the modules of the checkpoint that it joins side by side.
+_LLAMA = {
+    "embed": ["embed_tokens"],
+    "attention_norm": ["layers.{}.input_layernorm"],
+    "qkv": [f"layers.{{}}.self_attn.{part}_proj" for part in "qkv"],
+    "attention_out": ["layers.{}.self_attn.o_proj"],
+    "mlp_norm": ["layers.{}.post_attention_layernorm"],
+    "mlp_in": ["layers.{}.mlp.gate_proj", "layers.{}.mlp.up_proj"],
+    "mlp_out": ["layers.{}.mlp.down_proj"],
+    "final_norm": ["norm"],
+    "unembed": ["lm_head"],
+}
+_GPT2 = {
+    "embed": ["wte"],
+    "position_embed": ["wpe"],
+    "attention_norm": ["h.{}.ln_1"],
+    "qkv": ["h.{}.attn.c_attn"],
+    "attention_out": ["h.{}.attn.c_proj"],
+    "mlp_norm": ["h.{}.ln_2"],
+    "mlp_in": ["h.{}.mlp.c_fc"],
+    "mlp_out": ["h.{}.mlp.c_proj"],
+    "final_norm": ["ln_f"],
+    "unembed": ["lm_head"],
+}
+# Constants that older checkpoints store beside their weights, and the copy of a tied embedding.
+_REDUNDANT = re.compile(r".*\.attn\.(masked_)?bias|.*\.inv_freq|lm_head\.weight")
+
+
+def read_weights(files: Sequence[Path], architecture: Architecture) -> Params:
+    """Float32 weights, read one tensor at a time."""
+    unread = _index(files)
+    is_gpt2 = architecture.rope_theta is None
+
+    def tensor(name: str) -> np.ndarray:
+        if name not in unread:
+            raise UserError(f"the model's weights lack the tensor {name}")
+        file, stored_name = unread.pop(name)
+        return file.get_tensor(stored_name)
+
+    def read(path: Any, expected: jax.ShapeDtypeStruct) -> np.ndarray:
+        module, leaf = path[-2].key, path[-1].key
+        weight = np.empty(expected.shape, np.float32)
+        for layer, target in enumerate(weight if path[0].key == "blocks" else [weight]):
+            names = [
+                f"{name.format(layer)}.{'bias' if leaf == 'bias' else 'weight'}"
+                for name in (_GPT2 if is_gpt2 else _LLAMA)[module]
+            ]
+            # GPT-2 stores a matrix as [inputs, outputs], as rlx does, and the Llama family transposed.
+            parts = [tensor(name).T if leaf == "kernel" and not is_gpt2 else tensor(name) for name in names]
+            fits = all(part.shape[:-1] == target.shape[:-1] for part in parts)
+            if not fits or sum(part.shape[-1] for part in parts) != target.shape[-1]:
+                raise UserError(f"the shape of {', '.join(names)} does not match config.json")
+            target[...] = np.concatenate(parts, axis=-1)
+        return weight
+
+    params = jax.tree.map_with_path(read, Network(architecture).shapes)
+    if unused := [name for name in unread if not _REDUNDANT.fullmatch(name)]:
+        raise UserError(f"the model has the tensor {unused[0]}, which its config.json gives rlx no use for")
+    return params
+
+
+def _index(files: Sequence[Path]) -> dict[str, tuple[Any, str]]:
+    """For each tensor, without the prefix that only some checkpoints give it: its file and full name."""
+    index = {}
+    for path in files:
+        try:
+            file = safetensors.safe_open(path, framework="numpy")
+        except (safetensors.SafetensorError, OSError) as error:
+            raise UserError(f"cannot read {path}: {error}") from error
+        for name in file.keys():  # noqa: SIM118 (it is not a dict)
+            index[re.sub(r"^(model|transformer)\.", "", name)] = (file, name)
+    return index

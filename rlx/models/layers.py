@@ -1,0 +1,55 @@
+"""One transformer block. How it attends is left to the caller, so training and decoding share it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from rlx.models.architecture import Architecture
+from rlx.models.attention import rotate
+
+# (queries [B, N, K, R, D], keys [B, N, K, D], values) -> (the result, like queries; anything to keep)
+Attend = Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, Any]]
+
+
+def make_norm(architecture: Architecture, dtype: Any, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNorm:
+    kind = nnx.RMSNorm if architecture.norm == "rms" else nnx.LayerNorm
+    return kind(architecture.width, epsilon=architecture.norm_eps, dtype=dtype, use_fast_variance=False, rngs=rngs)
+
+
+class Block(nnx.Module):
+    """Pre-norm attention and MLP. Projections of one input are fused into one matrix."""
+
+    def __init__(self, architecture: Architecture, dtype: Any, rngs: nnx.Rngs) -> None:
+        self.architecture = a = architecture
+
+        def linear(inputs: int, outputs: int, bias: bool) -> nnx.Linear:
+            return nnx.Linear(inputs, outputs, use_bias=bias, dtype=dtype, rngs=rngs)
+
+        self.attention_norm = make_norm(a, dtype, rngs)
+        self.qkv = linear(a.width, (a.heads + 2 * a.kv_heads) * a.head_size, a.qkv_bias)
+        self.attention_out = linear(a.heads * a.head_size, a.width, a.output_bias)
+        self.mlp_norm = make_norm(a, dtype, rngs)
+        self.mlp_in = linear(a.width, (2 if a.mlp == "swiglu" else 1) * a.mlp_width, a.mlp_bias)
+        self.mlp_out = linear(a.mlp_width, a.width, a.mlp_bias)
+
+    def __call__(self, x: jax.Array, positions: jax.Array, attend: Attend) -> tuple[jax.Array, Any]:
+        """`x` `[B, N, width]` stays float32, so that rounding does not pile up along the residual path."""
+        a = self.architecture
+        rows = x.shape[:2]
+        heads = self.qkv(self.attention_norm(x)).reshape(*rows, -1, a.head_size)
+        queries, keys, values = jnp.split(heads, [a.heads, a.heads + a.kv_heads], axis=2)
+        if a.rope_theta is not None:
+            queries, keys = rotate(queries, positions, a.rope_theta), rotate(keys, positions, a.rope_theta)
+        mixed, kept = attend(queries.reshape(*rows, a.kv_heads, -1, a.head_size), keys, values)
+        x += self.attention_out(mixed.reshape(*rows, -1))
+
+        hidden = self.mlp_in(self.mlp_norm(x))
+        if a.mlp == "swiglu":
+            gate, up = jnp.split(hidden, 2, axis=-1)
+            hidden = jax.nn.silu(gate) * up
+        else:
+            hidden = jax.nn.gelu(hidden, approximate=True)
+        return x + self.mlp_out(hidden), kept

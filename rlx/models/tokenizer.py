@@ -1,0 +1,120 @@
+"""Text to token ids and back, with a model's chat template and end tokens."""
+
+import dataclasses
+import datetime
+import functools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import tokenizers
+
+from rlx.errors import UserError
+
+Messages = list[dict[str, Any]]
+
+
+def _byte_symbols() -> list[str]:
+    """The printable character that stands for each byte in a byte-level vocabulary."""
+    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    spare = iter(range(256, 512))
+    return [chr(byte if byte in printable else next(spare)) for byte in range(256)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokenizer:
+    """A `tokenizer.json`, and what a model's other files say about using it."""
+
+    definition: str = dataclasses.field(repr=False)
+    end_ids: Sequence[int]
+    chat_template: str | None = None
+    special_tokens: Mapping[str, str] = dataclasses.field(default_factory=dict)  # bos_token and the like.
+    ids_are_bytes: bool = False
+
+    def encode(self, texts: Sequence[str], *, as_prompt: bool = True) -> list[list[int]]:
+        """A prompt starts with the tokenizer's opening tokens (BOS) exactly once, and has no closing ones."""
+        rows = [encoding.ids for encoding in self._core.encode_batch_fast(list(texts), add_special_tokens=False)]
+        opening = self._opening if as_prompt else []
+        return [row if row[: len(opening)] == opening else opening + row for row in rows]
+
+    def decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
+        unended = [row[:-1] if row and row[-1] in self.end_ids else row for row in rows]
+        return self._core.decode_batch(unended, skip_special_tokens=True)
+
+    def render_chat(self, messages: Messages) -> str:
+        """The text that asks the model for the next assistant message."""
+        try:
+            return self._template.render(messages=messages, add_generation_prompt=True, **self.special_tokens)
+        except UserError:
+            raise
+        except Exception as error:  # A template is a program, and may fail in any way.
+            raise UserError(f"the model's chat template failed: {error}") from error
+
+    def token_bytes(self) -> dict[int, bytes]:
+        """The bytes that each token adds to a text, which may be only part of a character."""
+        added = {index: token.content for index, token in self._core.get_added_tokens_decoder().items()}
+        byte_of = {symbol: byte for byte, symbol in enumerate(_byte_symbols())}
+        byte_level = '"ByteLevel"' in json.dumps(json.loads(self.definition)["decoder"])
+
+        def spell(token: str, index: int) -> bytes:
+            if index in added:
+                return token.encode()
+            if byte_level:
+                return bytes(byte_of[symbol] for symbol in token)
+            if raw := re.fullmatch(r"<0x([0-9A-F]{2})>", token):
+                return bytes.fromhex(raw[1])
+            # Decoders treat the start of a text specially, so read the token's second occurrence.
+            once, twice = self._core.decode([index]), self._core.decode([index, index])
+            return twice[len(once) :].encode()
+
+        return {index: spell(token, index) for token, index in self._core.get_vocab().items()}
+
+    @property
+    def size(self) -> int:
+        return self._core.get_vocab_size()
+
+    def token_id(self, token: str) -> int | None:
+        return self._core.token_to_id(token)
+
+    @functools.cached_property
+    def _core(self) -> tokenizers.Tokenizer:
+        core = tokenizers.Tokenizer.from_str(self.definition)
+        core.no_padding()
+        core.no_truncation()
+        return core
+
+    @functools.cached_property
+    def _opening(self) -> list[int]:
+        probe = self._core.encode(self._core.id_to_token(self.size - 1) or "a")
+        added = [sequence is None for sequence in probe.sequence_ids]
+        return probe.ids[: [*added, False].index(False)]
+
+    @functools.cached_property
+    def _template(self) -> Any:
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        if self.chat_template is None:
+            raise UserError("this model has no chat template, so its prompts must be plain text")
+
+        def refuse(message: str) -> NoReturn:
+            raise UserError(f"the model's chat template refuses these messages: {message}")
+
+        # Templates on the Hub are written for these settings, functions and filter.
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+        # Today's date in a prompt would make a run resumed tomorrow differ from the unbroken one.
+        sandbox.globals.update(raise_exception=refuse, strftime_now=datetime.datetime(2025, 1, 1).strftime)
+        return sandbox.from_string(self.chat_template)
+
+
+@functools.cache
+def byte_tokenizer() -> Tokenizer:
+    """The built-in models' tokenizer: id n is byte n of the UTF-8 text, and 256 ends it."""
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({s: n for n, s in enumerate(_byte_symbols())}, merges=[]))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.add_special_tokens(["<|end|>"])
+    return Tokenizer(core.to_str(), end_ids=[256], special_tokens={"eos_token": "<|end|>"}, ids_are_bytes=True)

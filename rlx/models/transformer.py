@@ -1,0 +1,102 @@
+"""The decoder-only transformer, over B prompts with G completions each.
+
+A prompt is computed once for its whole group. Its last token counts as the first input of each
+completion, so hidden state t of a completion is the one that predicts its token t.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from rlx.models.architecture import Architecture
+from rlx.models.attention import KeysValues, attend_to_group, attend_to_prompt
+from rlx.models.layers import Attend, Block, make_norm
+
+# Up to this depth the blocks are unrolled, which runs faster. Beyond it a scan keeps compilation short.
+_UNROLLED_LAYERS = 4
+
+
+class Prompts(NamedTuple):
+    """Token ids `[B, P]`, padded on the left, and the mask of the real ones."""
+
+    tokens: Any
+    mask: Any
+
+    @classmethod
+    def pad(cls, rows: Sequence[Sequence[int]], length: int) -> "Prompts":
+        length = max(length, 2)  # The shared part, which is all but the last token, must have a size.
+        tokens, mask = np.zeros((len(rows), length), np.int32), np.zeros((len(rows), length), bool)
+        for index, row in enumerate(rows):
+            tokens[index, length - len(row) :], mask[index, length - len(row) :] = row, True
+        return cls(tokens, mask)
+
+    @property
+    def positions(self) -> jax.Array:
+        return jnp.maximum(jnp.cumsum(self.mask, axis=-1) - 1, 0)
+
+
+class Transformer(nnx.Module):
+    """The built-in sizes, the Llama family and GPT-2. The blocks' weights are stacked on a leading axis."""
+
+    def __init__(self, architecture: Architecture, dtype: Any, recompute: bool, rngs: nnx.Rngs) -> None:
+        self.architecture = a = architecture
+        self.dtype = dtype
+        self.recompute = recompute
+        self.embed = nnx.Embed(a.vocab_size, a.width, rngs=rngs)
+        if a.rope_theta is None:
+            self.position_embed = nnx.Embed(a.context, a.width, rngs=rngs)
+        self.blocks = nnx.vmap(lambda key: Block(a, dtype, nnx.Rngs(key)))(jax.random.split(rngs(), a.layers))
+        self.final_norm = make_norm(a, dtype, rngs)
+        if not a.tied_embeddings:
+            self.unembed = nnx.Embed(a.vocab_size, a.width, rngs=rngs)
+
+    def output_matrix(self) -> jax.Array:
+        """`[vocabulary, width]`: the logits are the hidden states times its transpose."""
+        table = self.embed if self.architecture.tied_embeddings else self.unembed
+        return table.embedding[...].astype(self.dtype)
+
+    def __call__(self, prompts: Prompts, completions: jax.Array) -> jax.Array:
+        """The hidden states `[B, G, T, width]` that predict `completions` `[B, G, T]`."""
+        chex.assert_rank([prompts.tokens, completions], [2, 3])
+        batch, group, length = completions.shape
+        shared = prompts.tokens.shape[1] - 1
+        last = jnp.broadcast_to(prompts.tokens[:, None, -1:], (batch, group, 1))
+        inputs = jnp.concatenate([last, completions[..., :-1]], axis=-1)
+        offsets = jnp.tile(jnp.arange(length), group)
+        # Prompt and completions lie end to end, so that each projection is a single matrix product.
+        tokens = jnp.concatenate([prompts.tokens[:, :-1], inputs.reshape(batch, -1)], axis=1)
+        positions = jnp.concatenate([prompts.positions[:, :-1], prompts.positions[:, -1:] + offsets], axis=1)
+
+        def by_completion(x: jax.Array) -> jax.Array:
+            return x[:, shared:].reshape(batch, group, length, *x.shape[2:])
+
+        def attend(queries: jax.Array, keys: jax.Array, values: jax.Array) -> tuple[jax.Array, None]:
+            prompt = KeysValues(*(x[:, :shared].swapaxes(1, 2) for x in (keys, values)))
+            own = KeysValues(*(jnp.moveaxis(by_completion(x), 3, 1) for x in (keys, values)))
+            mask, causal = prompts.mask[:, :-1], jnp.tri(length, dtype=bool)
+            of_prompt = attend_to_prompt(queries[:, :shared], prompt, mask)
+            of_group = attend_to_group(by_completion(queries), prompt, mask, own, causal)
+            return jnp.concatenate([of_prompt, of_group.reshape(batch, -1, *queries.shape[2:])], axis=1), None
+
+        hidden, _ = self.run_blocks(self.embed_inputs(tokens, positions), positions, attend)
+        return self.final_norm(by_completion(hidden))
+
+    def embed_inputs(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
+        x = self.embed(tokens)
+        return x + self.position_embed(positions) if self.architecture.rope_theta is None else x
+
+    def run_blocks(self, x: jax.Array, positions: jax.Array, attend: Attend) -> tuple[jax.Array, Any]:
+        """`x` after every block, and what `attend` kept in each, stacked."""
+        graph, weights = nnx.split(self.blocks)
+
+        def layer(x: jax.Array, weights: Any) -> tuple[jax.Array, Any]:
+            return nnx.merge(graph, weights)(x, positions, attend)
+
+        unroll = self.architecture.layers <= _UNROLLED_LAYERS
+        step = jax.checkpoint(layer, prevent_cse=unroll) if self.recompute else layer
+        return jax.lax.scan(step, x, weights, unroll=unroll)

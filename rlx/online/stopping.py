@@ -1,0 +1,48 @@
+"""When a completion ends: an automaton over tokens, so that stop strings work in a compiled loop."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from rlx.models.tokenizer import Tokenizer
+
+STOPPED = -1
+
+
+@dataclasses.dataclass(frozen=True)
+class Stopping:
+    """`transitions[state, token]` is the next state, or STOPPED. A completion starts in state 0.
+
+    A state is the longest ending of the text so far that begins a stop string.
+    """
+
+    transitions: np.ndarray
+    strings: Sequence[str]
+
+    @classmethod
+    def build(cls, tokenizer: Tokenizer, vocab_size: int, strings: Sequence[str] = ()) -> "Stopping":
+        stops = tuple(string.encode() for string in strings)
+        beginnings = sorted({b"", *(stop[:n] for stop in stops for n in range(len(stop)))}, key=len)
+        transitions = np.zeros((len(beginnings), vocab_size), np.int32)
+        if stops:
+            by_byte = np.array([[_next(b + bytes([n]), stops, beginnings) for n in range(256)] for b in beginnings])
+            by_byte = np.vstack([by_byte, np.full(256, STOPPED)])  # Row -1: once stopped, always stopped.
+            for token, spelling in tokenizer.token_bytes().items():
+                states = np.arange(len(beginnings))
+                for byte in spelling:
+                    states = by_byte[states, byte]
+                transitions[:, token : token + 1] = states[:, None]
+        transitions[:, list(tokenizer.end_ids)] = STOPPED
+        return cls(transitions, strings)
+
+    def trim(self, text: str) -> str:
+        """Cuts what the last token added after a stop string. The string itself stays, as in transformers."""
+        ends = [text.index(stop) + len(stop) for stop in self.strings if stop in text]
+        return text[: min(ends, default=None)]
+
+
+def _next(text: bytes, stops: tuple[bytes, ...], beginnings: list[bytes]) -> int:
+    if text.endswith(stops):
+        return STOPPED
+    return max(state for state, beginning in enumerate(beginnings) if text.endswith(beginning))

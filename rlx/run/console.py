@@ -1,0 +1,114 @@
+"""What a run shows while it works. It all goes to standard error, which leaves standard output to results."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+# Reward comes first: an on-policy loss stays near 0 however well the policy learns.
+_LIVE_FIGURES = {"reward": "reward", "entropy": "entropy", "kl": "kl", "completions/mean_length": "length"}
+_SECONDS_BETWEEN_LINES = 10
+_SAMPLES_SHOWN = 4
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, so that a model's or a file's text cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+
+
+def results_table(columns: Mapping[str, Mapping[str, Any]]) -> Table:
+    """Held-out results side by side, each with its standard error where it has one."""
+    first = next(iter(columns.values()))
+    table = Table(f"{first['n']} prompts", *columns, box=None, pad_edge=False)
+    for name in first:
+        is_quiet = name.endswith("/unscored") and not any(results.get(name) for results in columns.values())
+        if name != "n" and not name.endswith("stderr") and not is_quiet:
+            table.add_row(printable(name), *(_with_error(results, name) for results in columns.values()))
+    return table
+
+
+def plain_console(*, stderr: bool, quiet: bool = False) -> Console:
+    """Square brackets and colons in users' text are not markup."""
+    return Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False)
+
+
+def _with_error(results: Mapping[str, Any], name: str) -> str:
+    value, error = results.get(name), results.get(f"{name}_stderr")
+    if value is None:
+        return "-"
+    return f"{value:.3f}" if error is None or math.isnan(error) else f"{value:.3f} +- {error:.3f}"
+
+
+class Display:
+    """Live bars on a terminal, and a line every few seconds in a log file."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        self._console = plain_console(stderr=True, quiet=quiet)
+        self._bars = Progress(
+            TextColumn("{task.description}"),
+            BarColumn(bar_width=16),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(compact=True),
+            TextColumn("{task.fields[figures]}", markup=False),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+            disable=not self._console.is_terminal,
+        )
+        self._bar_of: dict[str, TaskID] = {}
+        self._next_line = 0.0
+        self._warned: set[str] = set()
+
+    def __enter__(self) -> Self:
+        self._bars.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bars.disable:
+            self._bars.stop()
+
+    def note(self, text: str) -> None:
+        self._console.print(printable(text), soft_wrap=True)
+
+    def warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self._console.print(printable(f"warning: {text}"), style="yellow", soft_wrap=True)
+
+    def progress(self, phase: str, done: int, total: int, figures: Mapping[str, Any]) -> None:
+        labels = _LIVE_FIGURES if "reward" in figures else {"loss": "loss"}
+        text = "  ".join(
+            f"{label} {figures[name]:.3g}" for name, label in labels.items() if figures.get(name) is not None
+        )
+        if phase not in self._bar_of:
+            self._bar_of[phase] = self._bars.add_task(phase, figures="")
+        for name, bar in self._bar_of.items():
+            self._bars.update(bar, visible=name in (phase, "training"))
+        self._bars.update(self._bar_of[phase], completed=done, total=total, figures=text)
+        if self._bars.disable and done and time.monotonic() >= self._next_line:
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            self.note(f"{phase} {done}/{total}  {text}".rstrip())
+
+    def evaluation(self, step: int, results: Mapping[str, Any]) -> None:
+        shown = [name for name in results if name.startswith(("pass@", "greedy")) and "stderr" not in name]
+        self.note(f"held out at step {step}:  " + "  ".join(f"{name} {results[name]:.3f}" for name in shown))
+
+    def summary(self, summary: Mapping[str, Any], samples: list[dict[str, Any]], plot: object) -> None:
+        before, after = ([s for s in samples if s["step"] == step] for step in (0, summary["steps"]))
+        table = Table("prompt", "before", "after", box=None, pad_edge=False)
+        for old, new in list(zip(before, after, strict=False))[:_SAMPLES_SHOWN]:
+            answers = (f"{_excerpt(s['completion'])} ({'right' if s['correct'] else 'wrong'})" for s in (old, new))
+            table.add_row(_excerpt(old["prompt"]), *answers)
+        for item in (results_table({"before": summary["start"], "after": summary["final"]}), table):
+            self._console.print("", item)
+        self.note(f"\nlearning curves: {plot}")
+
+
+def _excerpt(value: Any) -> str:
+    text = printable(value if isinstance(value, str) else value[-1]["content"])
+    return text if len(text) <= 160 else f"{text[:75]} [...] {text[-75:]}"

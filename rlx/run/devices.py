@@ -1,0 +1,126 @@
+"""The only module that knows how work is spread over devices.
+
+A compiled function sees whole, replicated arguments and is written as if for one device. It hands
+its heavy parts to `map_rows` or `sum_over_rows`, which give each device its share of the rows. So
+every statistic is taken over the whole batch, and devices and microbatches only add.
+
+Arguments carry a leading member axis, one entry for each run that trains side by side.
+"""
+
+import functools
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+PyTree = Any
+
+_DEVICES, _MEMBERS = "data", "members"
+_CPU_ACTIVATION_BYTES = 2 * 2**30
+
+
+def compile_step(function: Callable[..., Any], *, donate: int | None = None) -> Callable[..., Any]:
+    """Compiles `function` for every device and member. The argument at `donate` is given up to it."""
+
+    def per_device(_: jax.Array, arguments: tuple[Any, ...], donated: Any) -> Any:
+        if donate is not None:
+            arguments = (*arguments[:donate], donated, *arguments[donate:])
+        # A GPU would otherwise multiply float32 matrices with 10-bit mantissas. bfloat16 is unaffected.
+        with jax.default_matmul_precision("float32"):
+            return jax.vmap(function, axis_name=_MEMBERS)(*arguments)
+
+    mapped = jax.pmap(per_device, _DEVICES, in_axes=(0, None, None), out_axes=None, donate_argnums=2)
+    one_for_each_device = np.zeros(jax.local_device_count())
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        kept = tuple(argument for index, argument in enumerate(arguments) if index != donate)
+        return mapped(one_for_each_device, kept, None if donate is None else arguments[donate])
+
+    return call
+
+
+def map_rows(function: Callable[[PyTree], PyTree], batch: PyTree, microbatches: int = 1) -> PyTree:
+    """`function(batch)`, for a function that treats each row of the leading axis alone."""
+    rows = _rows(batch)
+    pieces = _my_pieces(batch, microbatches)
+    results = jax.lax.all_gather(jax.lax.map(function, pieces), _DEVICES)
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:])[:rows], results)
+
+
+def sum_over_rows(function: Callable[[PyTree], PyTree], batch: PyTree, microbatches: int = 1) -> PyTree:
+    """`function(batch)`, for a function that sums over rows and gives 0 for a row of zeros."""
+    pieces = _my_pieces(batch, microbatches)
+    first = jax.tree.map(lambda x: x[0], pieces)
+    if _rows(pieces) == 1:
+        total = function(first)
+    else:
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, first))
+        total, _ = jax.lax.scan(lambda sum_, x: (jax.tree.map(jnp.add, sum_, function(x)), None), zeros, pieces)
+    if jax.lax.axis_size(_DEVICES) == 1:
+        return total
+    # One collective for the whole tree: one for each leaf is many times slower between processes.
+    flat, unflatten = ravel_pytree(total)
+    return unflatten(jax.lax.psum(flat, _DEVICES))
+
+
+def largest_of_members(value: jax.Array) -> jax.Array:
+    """For a loop's condition: one that differs by member makes every iteration copy the loop's state."""
+    return jax.lax.pmax(value.astype(jnp.int32), _MEMBERS)
+
+
+def stack_members(members: Sequence[PyTree]) -> PyTree:
+    """Trees of one structure as a single tree with a member axis, on the host."""
+    if len(members) == 1:
+        return jax.tree.map(lambda x: np.asarray(x)[None], members[0])  # A view: weights can be large.
+    return jax.tree.map(lambda *xs: np.stack(xs), *members)
+
+
+def member(tree: PyTree, index: int) -> PyTree:
+    """One member's part of a tree, on the host."""
+    return jax.tree.map(lambda x: np.asarray(x)[index, ...], tree)
+
+
+def place(tree: PyTree) -> PyTree:
+    """A copy of `tree` on every device, which a compiled step may be given for good."""
+    everywhere = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), _DEVICES), jax.P())
+    return jax.tree.map(lambda x: jnp.copy(jax.device_put(x, everywhere)), tree)
+
+
+def default_dtype() -> str:
+    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+
+
+def activation_budget() -> int:
+    """The bytes that one device can spare for activations or a decoding cache."""
+    memory = jax.local_devices()[0].memory_stats() or {}
+    return memory["bytes_limit"] // 3 if "bytes_limit" in memory else _CPU_ACTIVATION_BYTES
+
+
+def use_compilation_cache() -> None:
+    """Keeps compiled programs between commands, unless the user has chosen a place for them already."""
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(cache_home / "rlx" / "jax"))
+
+
+def _rows(batch: PyTree) -> int:
+    return jax.tree.leaves(batch)[0].shape[0]
+
+
+def _my_pieces(batch: PyTree, microbatches: int) -> PyTree:
+    """This device's rows as `[pieces, rows of a piece, ...]`, with rows of zeros where they do not divide."""
+    rows, devices = _rows(batch), jax.lax.axis_size(_DEVICES)
+    piece_rows = -(-rows // (devices * microbatches))
+    pieces = -(-rows // (devices * piece_rows))
+
+    def mine(x: jax.Array) -> jax.Array:
+        padded = jnp.pad(x, [(0, devices * pieces * piece_rows - rows)] + [(0, 0)] * (x.ndim - 1))
+        return padded.reshape(devices, pieces, piece_rows, *x.shape[1:])[jax.lax.axis_index(_DEVICES)]
+
+    return jax.tree.map(mine, batch)

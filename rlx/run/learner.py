@@ -1,0 +1,44 @@
+"""What the training loop needs from any method."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from rlx.run.devices import PyTree
+
+# (phase, done, total, figures to show). It raises if a signal has asked the run to stop.
+Report = Callable[[str, int, int, Mapping[str, Any]], None]
+
+
+class Evaluation(NamedTuple):
+    results: dict[str, Any]
+    samples: list[dict[str, Any]]
+
+
+class Learner(Protocol):
+    """One or more members that differ only in seed and traced options, trained side by side.
+
+    `state` is all that changes, with the weights under the name `params`. `frozen` never changes,
+    and is saved once. Every leaf of both has a leading member axis.
+    """
+
+    score: str  # The held-out result by which the best checkpoint is chosen.
+
+    def init(self, report: Report) -> tuple[PyTree, PyTree]:
+        """`(frozen, state)` before the first step, after any warm start."""
+
+    def shapes(self) -> tuple[PyTree, PyTree]:
+        """The shapes and types of one member's `(frozen, state)`, into which a checkpoint is read."""
+
+    def advance(self, frozen: PyTree, state: PyTree, steps: int) -> tuple[PyTree, dict[str, np.ndarray]]:
+        """Takes at least one step and at most `steps`, and gives metrics `[members, steps taken]`.
+
+        `state` is used up, unless this raises a UserError. How steps are cut into calls changes no bit.
+        """
+
+    def evaluate(self, state: PyTree, report: Report) -> list[Evaluation]:
+        """Each member's results on held-out problems. It does not change what training does next."""
+
+    def advice(self, recent: list[dict[str, Any]]) -> list[str]:
+        """Warnings about a run whose latest metrics are `recent`."""

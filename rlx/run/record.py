@@ -1,0 +1,69 @@
+"""What a run has measured so far, kept in step with metrics.jsonl, samples.jsonl and summary.json."""
+
+from typing import Any
+
+from rlx.run.folder import METRICS, SAMPLES, RunFolder
+from rlx.run.learner import Evaluation
+
+
+class Record:
+    """The newest row is written only when the next arrives or on `flush`, since an evaluation may join it."""
+
+    def __init__(self, folder: RunFolder, facts: dict[str, Any], score: str, resumed_step: int | None) -> None:
+        self._folder, self._score = folder, score
+        self.rows: list[dict[str, Any]] = []
+        self.summary = {**facts, "steps": 0, "resumed_from_step": resumed_step}
+        self.summary |= {"start": None, "final": None, "best": None}
+        self.samples: list[dict[str, Any]] = []
+        if resumed_step is not None:
+            # Steps after the checkpoint will be taken again, and must be logged once.
+            self.rows = [row for row in folder.read_rows(METRICS) if row["step"] <= resumed_step]
+            self.samples = [row for row in folder.read_rows(SAMPLES) if row["step"] <= resumed_step]
+            self.summary["start"] = folder.read_summary()["start"]
+        folder.write_rows(METRICS, self.rows)
+        folder.write_rows(SAMPLES, self.samples)
+        self._written = len(self.rows)
+
+    def add(self, rows: list[dict[str, Any]]) -> None:
+        self.rows += rows
+        self._write_up_to(len(self.rows) - 1)
+
+    def is_evaluated(self, step: int) -> bool:
+        return self.summary["start"] is not None if step == 0 else f"eval/{self._score}" in self.rows[-1]
+
+    def add_evaluation(self, step: int, evaluation: Evaluation, scheduled: bool) -> None:
+        """One off the schedule stays out of the metrics, which are then the same wherever a run paused."""
+        samples = [{"step": step, **sample} for sample in evaluation.samples]
+        if not self.samples or self.samples[-1]["step"] != step:
+            self.samples += samples
+            self._folder.append_rows(SAMPLES, samples)
+        if step == 0:
+            self.summary["start"] = evaluation.results
+        elif scheduled:
+            self.rows[-1] |= {f"eval/{name}": value for name, value in evaluation.results.items()}
+            if self._written == len(self.rows):  # A run that was stopped during this evaluation.
+                self._folder.write_rows(METRICS, self.rows)
+
+    def evaluations(self) -> dict[int, dict[str, Any]]:
+        """Held-out results by step."""
+        found = {0: self.summary["start"]} if self.summary["start"] else {}
+        for row in self.rows:
+            if f"eval/{self._score}" in row:
+                found[row["step"]] = {k.removeprefix("eval/"): v for k, v in row.items() if k.startswith("eval/")}
+        return found | ({self.summary["steps"]: self.summary["final"]} if self.summary["final"] else {})
+
+    def best_step(self, among: list[int]) -> int | None:
+        """The evaluated step with the highest score, and the latest of equals."""
+        scores = [(results[self._score], step) for step, results in self.evaluations().items() if step in among]
+        return max(scores)[1] if scores else None
+
+    def flush(self, step: int, best_step: int | None) -> None:
+        self._write_up_to(len(self.rows))
+        self.summary["steps"] = step
+        if best_step is not None:
+            self.summary["best"] = {"step": best_step, **self.evaluations()[best_step]}
+        self._folder.write_summary(self.summary)
+
+    def _write_up_to(self, count: int) -> None:
+        self._folder.append_rows(METRICS, self.rows[self._written : count])
+        self._written = max(count, self._written)

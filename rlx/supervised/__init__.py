@@ -1,0 +1,1 @@
+"""Learning from demonstrations, which gives a built-in model its warm start."""

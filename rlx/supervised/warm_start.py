@@ -1,0 +1,78 @@
+"""Supervised training on a task's demonstrations, with the loss on the answers only."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from rlx import kernels
+from rlx.errors import RunFailed
+from rlx.models.logprobs import completion_logprobs
+from rlx.models.network import Network, Params
+from rlx.models.tokenizer import Tokenizer
+from rlx.run import devices
+from rlx.run.learner import Report
+from rlx.tasks.demonstrations import Demonstrate
+from rlx.tasks.prompts import PromptSet
+
+BATCH_ROWS = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class WarmStart:
+    """`steps` updates of Adam, whose rate rises to `lr` and then falls to 0 along a cosine."""
+
+    network: Network
+    tokenizer: Tokenizer
+    prompts: PromptSet
+    demonstrate: Demonstrate
+    steps: int
+    lr: float
+    max_new_tokens: int
+    microbatches: int
+
+    def run(self, params: Params, seeds: Sequence[int], report: Report) -> Params:
+        """`params` and the result have a member for each seed."""
+        schedule = optax.warmup_cosine_decay_schedule(0, self.lr, self.steps // 20, self.steps)
+        optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule, b2=0.99))
+
+        def update(state: Any, batch: Any) -> Any:
+            params, optimizer_state = state
+            prompts, tokens, mask = batch
+            loss, gradients = devices.sum_over_rows(
+                lambda rows: jax.value_and_grad(self._loss)(params, *rows),
+                (prompts, tokens, kernels.token_weights(mask, "token")),
+                self.microbatches,
+            )
+            updates, optimizer_state = optimizer.update(gradients, optimizer_state)
+            return (optax.apply_updates(params, updates), optimizer_state), loss
+
+        compiled = devices.compile_step(update, donate=0)
+        state = devices.compile_step(lambda params: (params, optimizer.init(params)), donate=0)(params)
+        batches = [self._batch(seed, 0) for seed in seeds]
+        for step in range(1, self.steps + 1):
+            state, losses = compiled(state, devices.stack_members(batches))
+            batches = [self._batch(seed, step) for seed in seeds]  # While the device works.
+            if not np.isfinite(loss := np.mean(np.asarray(losses))):
+                raise RunFailed(f"the loss is not finite at warm-start step {step}: lower --warm-start-lr")
+            report("warm start", step, self.steps, {"loss": float(loss)})
+        return state[0]
+
+    def _loss(self, params: Params, prompts: Any, tokens: jax.Array, weights: jax.Array) -> jax.Array:
+        logprobs = completion_logprobs(self.network.bind(params), prompts, tokens[:, None])[:, 0]
+        return -jnp.sum(weights * logprobs)
+
+    def _batch(self, seed: int, step: int) -> Any:
+        indices = self.prompts.draw(seed, step * BATCH_ROWS, BATCH_ROWS)
+        rng = np.random.default_rng([seed, step, 1])
+        answers = [self.demonstrate(self.prompts.rows[index], rng) for index in indices]
+        tokens = np.zeros((BATCH_ROWS, self.max_new_tokens), np.int32)
+        mask = np.zeros(tokens.shape, bool)
+        for row, ids in enumerate(self.tokenizer.encode(answers, as_prompt=False)):
+            ids = [*ids, *self.tokenizer.end_ids[:1]][: self.max_new_tokens]
+            tokens[row, : len(ids)], mask[row, : len(ids)] = ids, True
+        return self.prompts.encode(indices), tokens, mask

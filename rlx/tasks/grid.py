@@ -1,0 +1,75 @@
+"""Shortest paths through the door in a wall."""
+
+import functools
+import itertools
+from typing import Annotated
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from pydantic import Field
+
+from rlx.rewards.verifier import END, Verifier
+from rlx.tasks.demonstrations import Corruption, corrupting
+from rlx.tasks.task import Row, Task, hold_out
+
+_MOVES = {"U": (-1, 0), "D": (1, 0), "L": (0, -1), "R": (0, 1)}
+
+Cell = tuple[int, int]
+
+
+def grid(difficulty: Annotated[int, Field(ge=3, le=9)] = 5, corruption: Corruption = 0.6) -> Task:
+    """Find a shortest path on a square grid whose side is the difficulty.
+
+    A wall fills the middle column but for one door. In `2|00>14=` the door is in row 2, the start
+    is row 0, column 0, and the goal is row 1, column 4. `DDRRRUR` is one of several right answers.
+    """
+    side = difficulty
+    cells = list(itertools.product(range(side), repeat=2))
+    distances = np.full((side,) * 5, -1, np.int32)  # [door, goal row, goal column, row, column]
+    rows = []
+    for door in range(side):
+        free = [cell for cell in cells if cell[1] != side // 2 or cell[0] == door]
+        for goal in free:
+            for start, distance in _distances_to(goal, free).items():
+                distances[door, *goal, *start] = distance
+                if distance:
+                    rows.append({"prompt": "{}|{}{}>{}{}=".format(door, *start, *goal)})
+
+    @Verifier
+    def shortest_path(prompt: jax.Array, answer: jax.Array) -> jax.Array:
+        digits = prompt - ord("0")
+        to_goal = jnp.asarray(distances)[digits[0], digits[5], digits[6]]
+        moves = sum((answer == ord(letter))[:, None] * jnp.array(move) for letter, move in _MOVES.items())
+        visited = digits[2:4] + jnp.cumsum(jnp.asarray(moves), axis=0)
+        inside = jnp.all((visited >= 0) & (visited < side), axis=-1)
+        length = jnp.sum(answer != END)
+        # On a shortest path, and on no other, every move brings the goal one step nearer.
+        nearer = to_goal[visited[:, 0], visited[:, 1]] == length - 1 - jnp.arange(len(answer))
+        return (length == to_goal[digits[2], digits[3]]) & jnp.all((inside & nearer) | (answer == END))
+
+    demonstrate = corrupting(functools.partial(_solve, distances), "".join(_MOVES), corruption)
+    defaults = {"max_new_tokens": int(distances.max()) + 1}
+    return Task(*hold_out(rows, share=0.2), [shortest_path], demonstrate, defaults)
+
+
+def _distances_to(goal: Cell, free: list[Cell]) -> dict[Cell, int]:
+    distances, queue = {goal: 0}, [goal]
+    for row, column in queue:
+        for down, right in _MOVES.values():
+            cell = (row + down, column + right)
+            if cell in free and cell not in distances:
+                distances[cell] = distances[row, column] + 1
+                queue.append(cell)
+    return distances
+
+
+def _solve(distances: np.ndarray, row: Row, rng: np.random.Generator) -> str:
+    door, at_row, at_column, *goal = (int(symbol) for symbol in row["prompt"] if symbol.isdigit())
+    to_goal = np.pad(distances[door, *goal], (0, 1), constant_values=-1)  # Off either edge is the padding.
+    path = ""
+    while left := to_goal[at_row, at_column]:
+        nearer = [m for m, (down, right) in _MOVES.items() if to_goal[at_row + down, at_column + right] == left - 1]
+        path += nearer[rng.integers(len(nearer))]
+        at_row, at_column = at_row + _MOVES[path[-1]][0], at_column + _MOVES[path[-1]][1]
+    return path

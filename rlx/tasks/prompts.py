@@ -1,0 +1,96 @@
+"""Rows turned into the token ids that a model is asked to continue."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rlx.errors import UserError
+from rlx.models.tokenizer import Tokenizer
+from rlx.models.transformer import Prompts
+from rlx.tasks.data import place_of
+from rlx.tasks.task import Row
+
+_SMALLEST_BUCKET = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class PromptFormat:
+    """The template is filled first, then the system prompt goes in front, then the chat template applies."""
+
+    chat: bool
+    system_prompt: str | None = None
+    template: str | None = None
+
+    def render(self, row: Row, tokenizer: Tokenizer) -> str:
+        prompt = row["prompt"]
+        if not (isinstance(prompt, str) or _is_messages(prompt)):
+            raise UserError(f"{place_of(row)}: a prompt is text, or a list of messages with role and content")
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        messages[-1] = {**messages[-1], "content": self._fill({**row, "prompt": messages[-1]["content"]})}
+        if self.system_prompt is not None and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self.system_prompt})
+        if self.chat or not isinstance(prompt, str):
+            return tokenizer.render_chat(messages)
+        return "\n\n".join(message["content"] for message in messages)
+
+    def _fill(self, row: Row) -> str:
+        if self.template is None:
+            return row["prompt"]
+        # Only names of columns are replaced, so that `\boxed{}` and JSON need no escaping.
+        fields = [name for name in re.findall(r"\{(\w+)\}", self.template) if name in row]
+        if not fields:
+            raise UserError(f"--prompt-template must hold {{prompt}} or another column: {', '.join(row)}")
+        return re.sub(r"\{(" + "|".join(fields) + r")\}", lambda field: str(row[field[1]]), self.template)
+
+
+def _is_messages(prompt: Any) -> bool:
+    return (
+        isinstance(prompt, list)
+        and len(prompt) > 0
+        and all(isinstance(m, dict) and "role" in m and isinstance(m.get("content"), str) for m in prompt)
+    )
+
+
+class PromptSet:
+    """The rows whose prompts have at most `limit` tokens. `skipped` counts the others."""
+
+    def __init__(self, rows: Sequence[Row], form: PromptFormat, tokenizer: Tokenizer, limit: int) -> None:
+        self._tokenizer = tokenizer
+        texts = [form.render(row, tokenizer) for row in rows]
+        lengths = [len(ids) for at in range(0, len(texts), 4096) for ids in tokenizer.encode(texts[at : at + 4096])]
+        if 0 in lengths:
+            raise UserError(f"{place_of(rows[lengths.index(0)])} is empty, so there is nothing to continue")
+        kept = [index for index, length in enumerate(lengths) if length <= limit]
+        if not kept:
+            raise UserError(
+                f"every prompt is longer than the {limit} tokens that --max-prompt-tokens and the model's "
+                f"context allow: the shortest has {min(lengths)}"
+            )
+        self.rows = [rows[index] for index in kept]
+        self.skipped = len(rows) - len(kept)
+        self.longest = max(lengths[index] for index in kept)
+        self._texts = [texts[index] for index in kept]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def encode(self, indices: np.ndarray, bucketed: bool = True) -> Prompts:
+        """The prompts at `indices` `[...]`, padded to one of a few lengths so that few shapes are compiled."""
+        rows = self._tokenizer.encode([self._texts[index] for index in indices.flat])
+        bucket = max(_SMALLEST_BUCKET, 1 << (max(map(len, rows)) - 1).bit_length())
+        padded = Prompts.pad(rows, min(bucket, self.longest) if bucketed else self.longest)
+        return Prompts(*(array.reshape(*indices.shape, -1) for array in padded))
+
+    def draw(self, seed: int, position: int, count: int) -> np.ndarray:
+        """Indices from an endless stream that visits every prompt once an epoch, in a new order each time."""
+        epochs, offsets = np.divmod(np.arange(position, position + count), len(self))
+        return np.concatenate([_order(seed, e, len(self))[offsets[epochs == e]] for e in np.unique(epochs)])
+
+
+@functools.lru_cache(maxsize=256)
+def _order(seed: int, epoch: int, size: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(size).astype(np.int32)

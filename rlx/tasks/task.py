@@ -1,0 +1,51 @@
+"""A task: prompts to train on, prompts held out, and how a completion is scored."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlx.errors import UserError
+from rlx.rewards.components import RewardFunction
+
+Row = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """Rows are dicts with a `prompt` (text or chat messages) and any columns that the rewards read.
+
+    Attributes:
+        train: the rows to train on.
+        held_out: the rows to evaluate on.
+        rewards: functions in TRL's convention. The first says whether a completion is correct.
+        demonstrate: gives the text that the warm start teaches for a row. It may draw at random.
+        defaults: options that suit this task, such as `max_new_tokens`. The user's own come first.
+    """
+
+    train: Sequence[Row]
+    held_out: Sequence[Row]
+    rewards: Sequence[RewardFunction]
+    demonstrate: Callable[[Row, np.random.Generator], str] | None = None
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+def prompt_key(row: Row) -> str:
+    return json.dumps(row["prompt"], sort_keys=True)
+
+
+def in_fixed_shuffle(keys: set[str]) -> list[str]:
+    """An order that looks random, and depends on neither the seed nor the order of the data."""
+    return sorted(keys, key=lambda key: hashlib.sha256(key.encode()).digest())
+
+
+def hold_out(rows: Sequence[Row], share: float = 0.1, most: int = 256) -> tuple[list[Row], list[Row]]:
+    """Splits rows into (train, held out) by prompt, so that no prompt is on both sides."""
+    prompts = in_fixed_shuffle({prompt_key(row) for row in rows})
+    if len(prompts) < 2:
+        raise UserError("the data has one distinct prompt, so none can be held out: add rows or give --eval-data")
+    held = set(prompts[: max(1, min(most, round(share * len(prompts))))])
+    return [row for row in rows if prompt_key(row) not in held], [row for row in rows if prompt_key(row) in held]
