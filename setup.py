@@ -18,7 +18,7 @@ setup(
         "filelock>=3.15",
         "flax>=0.12.8",
         "huggingface-hub>=1.0",
-        "jax>=0.10.2",
+        "jax>=0.10.2,<0.12.2",  # Flax 0.12.12 cannot be imported beside 0.12.2.
         "jinja2>=3.1.6",
         "matplotlib>=3.9",
         "numpy>=2.0",

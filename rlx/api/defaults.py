@@ -11,14 +11,15 @@ from rlx.models.network import Network
 from rlx.models.source import ModelSource
 from rlx.run import devices
 
+_CPU_CACHE_FRIENDLY_BYTES = 96 * 2**20
+
 
 def for_model(options: TrainOptions, model: ModelSource) -> TrainOptions:
     if model.is_built_in:
         options = with_defaults(options, steps=600, prompts_per_step=32, lr=1e-4, eval_samples=8)
     else:
         # Papers use 1e-6 on models of billions of weights. At that rate a small one hardly moves.
-        weights = sum(leaf.size for leaf in jax.tree.leaves(Network(model.architecture).shapes))
-        lr = 1e-5 if weights < 1e9 else 1e-6
+        lr = 1e-5 if Network(model.architecture).size < 1e9 else 1e-6
         options = with_defaults(options, steps=100, prompts_per_step=4, lr=lr, eval_samples=2, eval_prompts=64)
     options = with_defaults(options, warm_start_steps=0)
     if options.warm_start_steps:
@@ -44,4 +45,7 @@ def to_fit_memory(
         recompute = one_layer * architecture.layers > budget
     layer_inputs = 4 * architecture.width * architecture.layers * (prompt_tokens + group_size * new_tokens)
     one_group = 2 * one_layer + layer_inputs if recompute else one_layer * architecture.layers
+    if jax.default_backend() == "cpu":
+        # Small pieces stay in the processor's cache, which gains more than it costs to add up a small model's gradients.
+        budget = min(budget, max(_CPU_CACHE_FRIENDLY_BYTES, 32 * Network(architecture).size))
     return math.ceil(groups / jax.device_count() / max(1, budget // one_group)), recompute

@@ -123,7 +123,4 @@ class Model:
 
     @functools.cached_property
     def _params(self) -> Params:
-        if self._source.read_params is None:
-            init = devices.compile_step(Network(self._source.architecture).init)
-            return init(devices.stack_members([jax.random.PRNGKey(0)]))
-        return devices.place(devices.stack_members([self._source.read_params()]))
+        return devices.place(devices.stack_members([self._source.params(seed=0)]))

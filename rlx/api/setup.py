@@ -107,7 +107,7 @@ def set_up(algorithm: Any, values: Mapping[str, Any], model: ModelSource, displa
         evaluator=Evaluator(network, grader, held_out, options.eval_samples, new_tokens),
         prompts=train,
         prompts_per_step=options.prompts_per_step,
-        read_params=model.read_params,
+        first_params=model.params,
         warm_start=warm_start,
     )
 

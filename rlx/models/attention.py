@@ -24,9 +24,9 @@ def rotate(x: jax.Array, positions: jax.Array, theta: float) -> jax.Array:
     """RoPE on `x` `[B, N, heads, D]` at `positions` `[B, N]`, pairing element i with i + D/2."""
     half = x.shape[-1] // 2
     angles = positions[..., None, None] * theta ** (-jnp.arange(half, dtype=jnp.float32) / half)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    first, second = x[..., :half], x[..., half:]
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+    # XLA takes sine and cosine for cheap, and would work them out again for every head. This it keeps.
+    turn = jnp.exp(1j * jnp.concatenate([-angles, angles], axis=-1))
+    return (x * turn.real + jnp.roll(x, half, axis=-1) * turn.imag).astype(x.dtype)
 
 
 def attend_to_prompt(queries: jax.Array, prompt: KeysValues, mask: jax.Array) -> jax.Array:

@@ -58,4 +58,4 @@ class Decoder:
 
 
 def _write(cache: jax.Array, new: jax.Array, step: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_update_index_in_dim(cache, new.swapaxes(1, 2), step, axis=3)
+    return cache.at[:, :, :, step].set(new.swapaxes(1, 2), mode="promise_in_bounds")

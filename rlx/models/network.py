@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from rlx.models.architecture import Architecture
@@ -22,8 +23,18 @@ class Network:
     dtype: str = "float32"
     gradient_checkpointing: bool = False
 
-    def init(self, key: jax.Array) -> Params:
-        return nnx.to_pure_dict(nnx.state(self._build(key)))
+    def init(self, seed: int) -> Params:
+        """Random weights that keep activations near unit size. NumPy draws them, with nothing to compile."""
+        rng = np.random.default_rng(seed)
+
+        def draw(path: Any, shape: jax.ShapeDtypeStruct) -> np.ndarray:
+            kind = path[-1].key
+            if kind in ("scale", "bias"):
+                return np.full(shape.shape, kind == "scale", np.float32)
+            inputs = shape.shape[-2 if kind == "kernel" else -1]
+            return rng.standard_normal(shape.shape, np.float32) * inputs**-0.5
+
+        return jax.tree.map_with_path(draw, self.shapes)
 
     def bind(self, params: Params) -> Transformer:
         """The model with these weights. Matrices are cast here, once, and not at every decoded token."""
@@ -31,15 +42,18 @@ class Network:
         def cast(path: Any, weight: jax.Array) -> jax.Array:
             return weight.astype(self.dtype) if path[-1].key == "kernel" else weight
 
-        return nnx.merge(self._graph, jax.tree.map_with_path(cast, params))
+        return nnx.merge(_structure(self)[0], jax.tree.map_with_path(cast, params))
 
-    @functools.cached_property
+    @property
     def shapes(self) -> Params:
-        return jax.eval_shape(lambda: self.init(jax.random.key(0)))
+        return nnx.to_pure_dict(_structure(self)[1])
 
-    @functools.cached_property
-    def _graph(self) -> nnx.GraphDef[Transformer]:
-        return nnx.graphdef(nnx.eval_shape(lambda: self._build(jax.random.key(0))))
+    @property
+    def size(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(self.shapes))
 
-    def _build(self, key: jax.Array) -> Transformer:
-        return Transformer(self.architecture, jnp.dtype(self.dtype), self.gradient_checkpointing, nnx.Rngs(key))
+
+@functools.cache
+def _structure(network: Network) -> tuple[nnx.GraphDef[Transformer], Any]:
+    arguments = (network.architecture, jnp.dtype(network.dtype), network.gradient_checkpointing)
+    return nnx.split(nnx.eval_shape(lambda: Transformer(*arguments, nnx.Rngs(0))))

@@ -10,7 +10,7 @@ from rlx.errors import UserError, suggestion
 from rlx.models.architecture import SIZES, Architecture
 from rlx.models.hf_config import read_architecture
 from rlx.models.hf_weights import read_weights
-from rlx.models.network import Params
+from rlx.models.network import Network, Params
 from rlx.models.tokenizer import Tokenizer, byte_tokenizer
 
 _TEXT_FILES = [
@@ -36,6 +36,9 @@ class ModelSource:
     def is_built_in(self) -> bool:
         """Whether this is a built-in size, trained or not."""
         return self.tokenizer.ids_are_bytes
+
+    def params(self, seed: int) -> Params:
+        return Network(self.architecture).init(seed) if self.read_params is None else self.read_params()
 
     def to_json(self) -> str:
         """All but the weights."""

@@ -72,19 +72,21 @@ class Transformer(nnx.Module):
         tokens = jnp.concatenate([prompts.tokens[:, :-1], inputs.reshape(batch, -1)], axis=1)
         positions = jnp.concatenate([prompts.positions[:, :-1], prompts.positions[:, -1:] + offsets], axis=1)
 
-        def by_completion(x: jax.Array) -> jax.Array:
-            return x[:, shared:].reshape(batch, group, length, *x.shape[2:])
+        def divide(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+            of_prompt, of_group = jnp.split(x, [shared], axis=1)
+            return of_prompt, of_group.reshape(batch, group, length, *x.shape[2:])
 
-        def attend(queries: jax.Array, keys: jax.Array, values: jax.Array) -> tuple[jax.Array, None]:
-            prompt = KeysValues(*(x[:, :shared].swapaxes(1, 2) for x in (keys, values)))
-            own = KeysValues(*(jnp.moveaxis(by_completion(x), 3, 1) for x in (keys, values)))
+        def attend(*projections: jax.Array) -> tuple[jax.Array, None]:
+            (queries, *prompt_parts), (group_queries, *own_parts) = zip(*map(divide, projections), strict=True)
+            prompt = KeysValues(*(x.swapaxes(1, 2) for x in prompt_parts))
+            own = KeysValues(*(jnp.moveaxis(x, 3, 1) for x in own_parts))
             mask, causal = prompts.mask[:, :-1], jnp.tri(length, dtype=bool)
-            of_prompt = attend_to_prompt(queries[:, :shared], prompt, mask)
-            of_group = attend_to_group(by_completion(queries), prompt, mask, own, causal)
+            of_prompt = attend_to_prompt(queries, prompt, mask)
+            of_group = attend_to_group(group_queries, prompt, mask, own, causal)
             return jnp.concatenate([of_prompt, of_group.reshape(batch, -1, *queries.shape[2:])], axis=1), None
 
         hidden, _ = self.run_blocks(self.embed_inputs(tokens, positions), positions, attend)
-        return self.final_norm(by_completion(hidden))
+        return self.final_norm(divide(hidden)[1])
 
     def embed_inputs(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
         x = self.embed(tokens)

@@ -40,7 +40,7 @@ class OnlineLearner:
     evaluator: Evaluator
     prompts: PromptSet
     prompts_per_step: int
-    read_params: Callable[[], Params] | None  # None starts from random weights.
+    first_params: Callable[[int], Params]  # From a seed.
     warm_start: WarmStart | None
     score: str = "pass@1"
 
@@ -52,10 +52,7 @@ class OnlineLearner:
 
     def init(self, report: Report) -> tuple[Frozen, State]:
         keys = np.stack([jax.random.PRNGKey(seed) for seed in self.seeds])
-        if self.read_params is None:
-            params = devices.compile_step(self.updater.network.init)(keys)
-        else:
-            params = devices.place(devices.stack_members([self.read_params()] * len(self.seeds)))
+        params = devices.place(devices.stack_members([self.first_params(seed) for seed in self.seeds]))
         if self.warm_start:
             params = self.warm_start.run(params, self.seeds, report)
         return devices.compile_step(self._start, donate=1)(self._settings, params, keys)

@@ -32,7 +32,11 @@ def compile_step(function: Callable[..., Any], *, donate: int | None = None) -> 
             arguments = (*arguments[:donate], donated, *arguments[donate:])
         # A GPU would otherwise multiply float32 matrices with 10-bit mantissas. bfloat16 is unaffected.
         with jax.default_matmul_precision("float32"):
-            return jax.vmap(function, axis_name=_MEMBERS)(*arguments)
+            if _rows(arguments) > 1:
+                return jax.vmap(function, axis_name=_MEMBERS)(*arguments)
+            # A lone member skips the batching rules, which take time to trace and give slower code.
+            alone = jax.tree.map(lambda x: x[0], arguments)
+            return jax.vmap(lambda: function(*alone), axis_name=_MEMBERS, axis_size=1)()
 
     mapped = jax.pmap(per_device, _DEVICES, in_axes=(0, None, None), out_axes=None, donate_argnums=2)
     one_for_each_device = np.zeros(jax.local_device_count())
@@ -89,7 +93,7 @@ def member(tree: PyTree, index: int) -> PyTree:
 def place(tree: PyTree) -> PyTree:
     """A copy of `tree` on every device, which a compiled step may be given for good."""
     everywhere = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), _DEVICES), jax.P())
-    return jax.tree.map(lambda x: jnp.copy(jax.device_put(x, everywhere)), tree)
+    return jax.device_put(tree, everywhere, may_alias=False)
 
 
 def default_dtype() -> str:
