@@ -1,0 +1,29 @@
+"""Nearly all of the suite's time is compilation, so tests compile unoptimised and share a cache."""
+
+import os
+
+import pytest
+
+# For this process and the commands it starts. JAX reads them when it is imported.
+FAST_COMPILATION = {
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.3",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # Several processes share a GPU.
+}
+os.environ.update(FAST_COMPILATION)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory, worker_id):
+    import jax
+
+    base = tmp_path_factory.getbasetemp()
+    shared = str((base if worker_id == "master" else base.parent) / "compiled")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = shared
+    jax.config.update("jax_compilation_cache_dir", shared)
+
+
+@pytest.fixture
+def users_environment():
+    """For a command that should run as fast as it does for a user."""
+    return {name: value for name, value in os.environ.items() if name not in FAST_COMPILATION}
