@@ -74,9 +74,13 @@ def require_known(values: Mapping[str, Any], *schemas: type[Options]) -> None:
 def parse(schema: type[SomeOptions], values: Mapping[str, Any]) -> SomeOptions:
     """Those of `values` that `schema` has, converted and checked."""
     try:
-        return schema.model_validate({name: values[name] for name in schema.model_fields if name in values})
+        options = schema.model_validate({name: values[name] for name in schema.model_fields if name in values})
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         name, problem = str(first["loc"][0]), first["msg"][0].lower() + first["msg"][1:]
         given = f", not {values[name]!r:.80}" if name in values else ""
         raise UserError(f"{flag(name)}: {problem}{given}") from None
+    for name, value in options:
+        if isinstance(values.get(name), bool) and not isinstance(value, bool):  # YAML reads `yes` and `off` so.
+            raise UserError(f"{flag(name)} takes a number, not {values[name]}")
+    return options

@@ -5,6 +5,7 @@ compiled program.
 """
 
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -26,7 +27,7 @@ class Models(NamedTuple):
 class Estimate(NamedTuple):
     advantages: jax.Array  # [B, G, T], or [B, G, 1] for one a completion.
     state: Any = ()
-    metrics: Metrics = {}  # Scalars.
+    metrics: Metrics = MappingProxyType({})  # Scalars.
 
 
 class Estimator(struct.PyTreeNode):

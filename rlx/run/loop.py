@@ -76,8 +76,9 @@ class Loop:
             self._report("training", self._step, plan.steps, record.rows[-1] if record.rows else {})
             self._advance()
         self._report("training", self._step, plan.steps, record.rows[-1] if record.rows else {})
-        record.summary |= {"steps": self._step, "final": self._evaluate()}
+        record.final = (self._step, self._evaluate())
         self._save()
+        record.finish()
         self._folder.write(CURVES, draw_curves(record.rows, record.evaluations()))
 
     def _is_due(self, interval: int) -> bool:
@@ -104,6 +105,7 @@ class Loop:
                 self._display.warn(warning)
 
     def _evaluate(self) -> dict[str, Any]:
+        self._check_finite()
         (evaluation,) = self._learner.evaluate(self._state, self._report)
         self._record.add_evaluation(self._step, evaluation, scheduled=self._is_due(self._plan.eval_every))
         self._display.evaluation(self._step, evaluation.results)
@@ -113,16 +115,19 @@ class Loop:
         return self._record.best_step([*self._checkpoints.steps(), self._step])
 
     def _save(self) -> None:
-        frozen, state = devices.member((self._frozen, self._state), 0)
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(state)):
-            raise self._diverged("the weights are not finite")
+        self._check_finite()
         # The logs go first: a checkpoint must never be ahead of them.
         best_step = self._best_step()
         self._record.flush(self._step, best_step)
         if self._step not in self._checkpoints.steps():
-            self._checkpoints.save(self._step, frozen, state)
+            self._checkpoints.save(self._step, *devices.member((self._frozen, self._state), 0))
         latest = self._checkpoints.steps()[-self._plan.keep_checkpoints :]
         self._checkpoints.keep_only(latest if best_step is None else [*latest, best_step])
+
+    def _check_finite(self) -> None:
+        """A step's loss is that of the weights before it, so the last update is still unchecked."""
+        if not all(np.isfinite(np.asarray(leaf)).all() for leaf in jax.tree.leaves(self._state)):
+            raise self._diverged("the weights are not finite")
 
     def _diverged(self, what: str) -> RunFailed:
         saved = self._checkpoints.steps()

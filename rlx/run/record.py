@@ -15,6 +15,7 @@ class Record:
         self.summary = {**facts, "steps": 0, "resumed_from_step": resumed_step}
         self.summary |= {"start": None, "final": None, "best": None}
         self.samples: list[dict[str, Any]] = []
+        self.final: tuple[int, dict[str, Any]] | None = None  # The last step and its results.
         if resumed_step is not None:
             # Steps after the checkpoint will be taken again, and must be logged once.
             self.rows = [row for row in folder.read_rows(METRICS) if row["step"] <= resumed_step]
@@ -50,7 +51,7 @@ class Record:
         for row in self.rows:
             if f"eval/{self._score}" in row:
                 found[row["step"]] = {k.removeprefix("eval/"): v for k, v in row.items() if k.startswith("eval/")}
-        return found | ({self.summary["steps"]: self.summary["final"]} if self.summary["final"] else {})
+        return found | dict([self.final] if self.final else [])
 
     def best_step(self, among: list[int]) -> int | None:
         """The evaluated step with the highest score, and the latest of equals."""
@@ -62,6 +63,12 @@ class Record:
         self.summary["steps"] = step
         if best_step is not None:
             self.summary["best"] = {"step": best_step, **self.evaluations()[best_step]}
+        self._folder.write_summary(self.summary)
+
+    def finish(self) -> None:
+        """Comes after the last save, so that a summary with `final` always has its checkpoint."""
+        assert self.final is not None
+        self.summary["final"] = self.final[1]
         self._folder.write_summary(self.summary)
 
     def _write_up_to(self, count: int) -> None:

@@ -1,0 +1,198 @@
+"""Every option has its documented effect. The last test fails when an option is added without one here."""
+
+import dataclasses
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import rlx
+from rlx.api.catalog import TASKS
+from rlx.api.options import TrainOptions
+from rlx.api.setup import schemas, set_up
+from rlx.api.sources import open_model
+from rlx.run.checkpoints import Checkpoints
+from rlx.run.console import Display
+from rlx.run.folder import RunFolder
+
+CHAT_MODEL = str(Path(__file__).parents[1] / "models" / "fixtures" / "llama")
+
+
+def byte_sum(completion_ids, **_):
+    return [sum(ids) % 7 for ids in completion_ids]
+
+
+def setup_of(**options):
+    return set_up("grpo", options, open_model(options.get("model", "tiny"))[0], Display(quiet=True))
+
+
+# Options that are numbers in the compiled step. Each is changed alone, in a member of its own.
+BASE = {"lr": 0.01, "lr_schedule": "linear", "schedule_steps": 4, "top_p": 0.99, "epochs": 2, "reward": byte_sum}
+BASE |= {"warm_start_steps": 0, "prompts_per_step": 2, "group_size": 4, "max_new_tokens": 3}
+TRACED = {"seed": 1, "lr": 0.02, "schedule_steps": 3, "warmup_steps": 2, "weight_decay": 0.5, "max_grad_norm": 1e-6}
+TRACED |= {"temperature": 0.5, "top_p": 0.2, "kl_coef": 9.0, "clip_low": 0.9, "clip_high": 9.0, "reward_weights": -1}
+
+
+def two_steps(learner):
+    frozen, state = learner.init(lambda *_: None)
+    for _ in range(2):
+        state, _ = learner.advance(frozen, state, 1)
+    return np.asarray(state.params["embed"]["embedding"])
+
+
+@pytest.fixture(scope="module")
+def weights_by_change():
+    changes = {"nothing": {}, **{name: {name: value} for name, value in TRACED.items()}, "nothing again": {}}
+    lone = [setup_of(**BASE | change).learner for change in changes.values()]
+    seeds, settings = [each.seeds[0] for each in lone], [each.settings[0] for each in lone]
+    return dict(zip(changes, two_steps(dataclasses.replace(lone[0], seeds=seeds, settings=settings)), strict=True))
+
+
+@pytest.mark.parametrize("name", TRACED)
+def test_a_traced_option_changes_the_weights(weights_by_change, name):
+    np.testing.assert_allclose(weights_by_change["nothing again"], weights_by_change["nothing"], atol=1e-4)
+    assert np.abs(weights_by_change[name] - weights_by_change["nothing"]).max() > 1e-3
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """One run in which each of the other options leaves a mark of its own."""
+    folder, calls = tmp_path_factory.mktemp("options"), []
+    for name, prompts in (("train", ["a", "b", "c", "d", "x" * 50]), ("eval", ["e", "f", "g"])):
+        rows = (json.dumps({"question": prompt, "answer": "1!!"}) for prompt in prompts)
+        (folder / f"{name}.jsonl").write_text("\n".join(rows))
+
+    def spy(prompts, completions, completion_ids, **_):
+        calls.append(SimpleNamespace(prompts=prompts, texts=completions, ids=completion_ids))
+        return byte_sum(completion_ids)
+
+    def always(completions):
+        return [1.0] * len(completions)
+
+    result = rlx.train(
+        "grpo",
+        out=folder / "run",
+        data=folder / "train.jsonl",
+        eval_data=folder / "eval.jsonl",
+        reward=[spy, always],
+        correct_reward="always",
+        steps=5,
+        prompts_per_step=6,
+        group_size=5,
+        minibatches=3,
+        epochs=2,
+        max_new_tokens=4,
+        max_prompt_tokens=20,
+        stop="1!",
+        warm_start_steps=6,
+        dtype="bfloat16",
+        eval_every=3,
+        eval_samples=3,
+        eval_prompts=2,
+        checkpoint_every=2,
+        keep_checkpoints=2,
+        lr_schedule="cosine",
+        quiet=True,
+    )
+    checkpoints = Checkpoints(RunFolder(result))
+    count = {"optimizer": ({"count": jax.ShapeDtypeStruct((), np.int32)},)}
+    return SimpleNamespace(
+        summary=result.summary,
+        metrics=rlx.results(result),
+        evaluation=calls[0],
+        step=calls[1],
+        saved=checkpoints.steps(),
+        updates=checkpoints.restore(5, {}, count)[1]["optimizer"][0]["count"],
+    )
+
+
+MARKS = {
+    "data": lambda run: set(run.step.prompts) == set("abcd"),
+    "eval_data": lambda run: set(run.evaluation.prompts) < set("efg"),
+    "reward": lambda run: run.metrics["rewards/spy/mean"][0] == pytest.approx(np.mean(byte_sum(run.step.ids))),
+    "correct_reward": lambda run: run.summary["final"]["pass@1"] == 1 > run.metrics["frac_reward_zero_std"].min(),
+    "steps": lambda run: run.metrics["step"].tolist() == [1, 2, 3, 4, 5],
+    "prompts_per_step": lambda run: len(run.step.prompts) == 6 * 5,
+    "group_size": lambda run: run.step.prompts == [prompt for prompt in run.step.prompts[::5] for _ in range(5)],
+    "minibatches": lambda run: run.updates == 5 * 3 * 2,
+    "epochs": lambda run: run.updates == 5 * 3 * 2,
+    "max_new_tokens": lambda run: max(map(len, run.step.ids)) == 4,
+    "max_prompt_tokens": lambda run: run.summary["data"]["train"]["too_long"] == 1,
+    "stop": lambda run: all(
+        ids[-2:] == list(b"1!") for ids, t in zip(run.step.ids, run.step.texts, strict=True) if "1!" in t
+    ),
+    "warm_start_steps": lambda run: run.evaluation.texts[3] == "1!",
+    "dtype": lambda run: run.metrics["sampling/sampling_logp_difference/mean"].max() > 1e-5,
+    "eval_every": lambda run: run.metrics.dropna(subset="eval/pass@1")["step"].tolist() == [3],
+    "eval_samples": lambda run: len(run.evaluation.prompts) == 2 * (3 + 1) and "pass@3" in run.summary["final"],
+    "eval_prompts": lambda run: run.summary["final"]["n"] == 2,
+    "checkpoint_every": lambda run: 4 in run.saved,
+    "keep_checkpoints": lambda run: run.saved == [4, 5],
+    "lr_schedule": lambda run: run.metrics["learning_rate"][1] == pytest.approx(1e-4 * 0.904508, rel=1e-4),
+}
+
+
+@pytest.mark.parametrize("name", MARKS)
+def test_an_option_leaves_its_mark_on_a_run(run, name):
+    assert MARKS[name](run)
+
+
+def first_prompt(learner):
+    prompts = learner.prompts.encode(np.array([0]))
+    return learner.grader.tokenizer.decode([prompts.tokens[prompts.mask].tolist()])[0]
+
+
+def demonstrations_are_right(learner):
+    rows, rng = learner.prompts.rows[:20], np.random.default_rng(0)
+    answers = [learner.warm_start.demonstrate(row, rng) for row in rows]
+    return all(learner.grader.rewards.functions[0]([row["prompt"] for row in rows], answers))
+
+
+# Options that choose a part, whose own behaviour is tested where the part is.
+PARTS = {
+    "task": ("sort", lambda learner: learner.grader.rewards.names == ["sorted_digits"]),
+    "difficulty": (3, lambda learner: len(learner.prompts) < 3 * 7 * 6),
+    "corruption": (0, demonstrations_are_right),
+    "model": ("small", lambda learner: learner.updater.network.architecture.layers == 4),
+    "system_prompt": ("Walk.", lambda learner: first_prompt(learner).startswith("Walk.\n\n")),
+    "prompt_template": ("<{prompt}>", lambda learner: first_prompt(learner).endswith("=>")),
+    "ddof": (1, lambda learner: learner.settings[0].recipe.advantages.ddof == 1),
+    "optimizer": (optax.sgd(1.0), lambda learner: not jax.tree.leaves(learner.shapes()[1].optimizer)),
+    "warm_start_lr": (0.5, lambda learner: learner.warm_start.lr == 0.5),
+    "microbatches": (7, lambda learner: learner.updater.microbatches == 7),
+    "gradient_checkpointing": (True, lambda learner: learner.updater.network.gradient_checkpointing),
+}
+
+
+@pytest.fixture(scope="module")
+def default_learner():
+    return setup_of().learner
+
+
+@pytest.mark.parametrize("name", PARTS)
+def test_an_option_chooses_its_part(default_learner, name):
+    value, shows = PARTS[name]
+    assert shows(setup_of(**{name: value}).learner)
+    assert not shows(default_learner)
+
+
+def test_a_chat_template_is_used_unless_chat_is_off():
+    with_chat, without = (first_prompt(setup_of(model=CHAT_MODEL, chat=chat).learner) for chat in (None, False))
+    assert without == TASKS["grid"]().train[0]["prompt"]
+    assert without in with_chat
+    assert "user" in with_chat
+
+
+def test_defaults_belong_to_the_model():
+    config = setup_of(model=CHAT_MODEL).config
+    assert (config["lr"], config["warm_start_steps"]) == (1e-5, 0)
+    assert setup_of().config["warm_start_steps"] > 0
+
+
+def test_every_option_is_tested():
+    options = {name for schema in (TrainOptions, *schemas("grpo", {})) for name in schema.model_fields}
+    assert options == {*TRACED, *MARKS, *PARTS, "chat"}

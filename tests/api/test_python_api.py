@@ -1,0 +1,100 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokenizers
+
+import rlx
+from rlx.api import user_code
+from rlx.models.tokenizer import Tokenizer
+from rlx.online import learner
+from rlx.online.grading import Grader
+from rlx.online.sampler import Completions
+from rlx.online.stopping import Stopping
+from rlx.online.update import Updater
+from rlx.rewards.components import Rewards
+
+LLAMA = Path(__file__).parents[1] / "models" / "fixtures" / "llama"
+
+
+def test_a_users_task_trains_on_the_sampled_tokens_with_one_trace(tmp_path, monkeypatch):
+    """Prompts of 5, 7 and 6 tokens, one a step. A random model's bytes do not survive decoding."""
+    traces, scored, trained = [], [], []
+
+    def reward(completion_ids, **_):
+        scored.append(completion_ids)
+        return [sum(ids) % 5 for ids in completion_ids]
+
+    def sample(*arguments, real=learner.sample):
+        traces.append("sampler")
+        return real(*arguments)
+
+    def update(self, *arguments, real=Updater.__call__):
+        traces.append("update")
+        state, metrics = real(self, *arguments)
+        return state, {**metrics, "token_sum": arguments[3].tokens.sum()}
+
+    monkeypatch.setattr(learner, "sample", sample)
+    monkeypatch.setattr(Updater, "__call__", update)
+    task = rlx.Task(
+        [{"prompt": "x" * n} for n in (5, 7, 6)], [{"prompt": "y"}], [reward], defaults={"max_new_tokens": 4}
+    )
+    monkeypatch.chdir(tmp_path)
+    run = rlx.train(rlx.recipes.grpo(kl_coef=0), task=task, steps=6, prompts_per_step=1, quiet=True)
+    trained = rlx.results(run)["token_sum"].tolist()
+    assert traces == ["sampler", "update"]
+    assert trained == [sum(map(sum, ids)) for ids in scored[1:-1]]
+    assert len(set(trained)) == 6
+    assert rlx.results("runs")["run"].tolist() == [run.path.name] * 6
+    assert not (run.path / "checkpoints" / "frozen").exists()
+    with pytest.raises(rlx.UserError, match="passed as a Python object"):
+        rlx.load(run).evaluate()
+
+
+def test_rewards_get_the_sampled_ids_and_not_those_of_the_text():
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 3, "b": 4, "ab": 5}, [("a", "b")]))
+    core.decoder = tokenizers.decoders.Fuse()
+    tokenizer = Tokenizer(core.to_str(), end_ids=[])
+    grader = Grader(
+        tokenizer, Stopping.build(tokenizer, 6), Rewards([lambda completion_ids: completion_ids[0][-1:]], "")
+    )
+    completions = Completions(np.array([[[3, 4]]]), np.ones((1, 1, 2), bool), None, None, None)
+    rewards, texts = grader.on_host([{"prompt": "a"}], completions)
+    assert (rewards.item(), texts) == (4, ["ab"])
+
+
+def test_evaluation_scores_every_row_once_whatever_the_batches(tmp_path, monkeypatch):
+    data = tmp_path / "data.jsonl"
+    data.write_text("".join(json.dumps({"prompt": f"p{n}", "right": n == 4}) + "\n" for n in range(5)))
+    drawn = []
+
+    def told(right, completion_ids):
+        drawn.extend(completion_ids)
+        return right
+
+    options = {"data": data, "reward": told, "samples": 1, "max_new_tokens": 2, "dtype": "float32"}
+    model = rlx.load(LLAMA)
+    whole = model.evaluate(**options)
+    monkeypatch.setattr("rlx.online.evaluation._MOST_ROWS", 8)  # Four prompts a batch.
+    assert model.evaluate(**options) == whole
+    assert (whole["n"], whole["pass@1"], whole["pass@1_stderr"]) == pytest.approx((5, 0.2, 0.2))
+    assert drawn[:10] == drawn[10:]
+
+
+def test_the_hash_of_an_object_follows_its_code_and_constants():
+    def reward_with(bonus):
+        calls = []
+
+        def reward(completions):
+            calls.append(completions)
+            return [bonus]
+
+        return reward
+
+    used = reward_with(1)
+    used(["a"])
+    hashes = [user_code.code_hash(function, {}) for function in (reward_with(1), used, reward_with(2), reward_with)]
+    assert hashes[0] == hashes[1]
+    assert len(set(hashes)) == 3
+    assert user_code.code_hash(rlx.recipes.grpo(0.1), {}) != user_code.code_hash(rlx.recipes.grpo(0.2), {})

@@ -1,0 +1,130 @@
+"""Whole runs through the command line: stopped, killed, resumed, repeated, and on several devices."""
+
+import json
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+import rlx
+
+LLAMA = Path(__file__).parents[1] / "models" / "fixtures" / "llama"
+SMALL_GRID = ["train", "grpo", "--difficulty", 3, "--warm-start-steps", 12, "--prompts-per-step", 6, "--group-size", 4]
+SMALL_GRID += ["--lr", 1e-3, "--eval-samples", 2, "--dtype", "float32", "--quiet"]
+
+REWARD = """
+import os, signal
+calls = 0
+
+def byte_sum(completion_ids, **_):
+    global calls
+    calls += 1
+    print("a user's debugging")
+    if str(calls) == os.environ.get("SIGTERM_AT_CALL"):
+        os.kill(os.getpid(), signal.SIGTERM)
+    return [sum(ids) % 7 for ids in completion_ids]
+"""
+
+
+def summary_of(path):
+    return json.loads(Path(path, "summary.json").read_text())
+
+
+def test_a_killed_run_resumes_bit_for_bit(rlx_command, rlx_process, metrics_of, tmp_path):
+    """Its 101 prompts make an epoch of 17 steps, so the steps after the kill cross an epoch's end."""
+    command = [*SMALL_GRID, "--checkpoint-every", 5, "--eval-every", 10, "--resume"]
+    process = rlx_process(*command, "--steps", 10**6, "--out", "runs/killed")
+    while not (tmp_path / "runs/killed/checkpoints/10").exists():
+        assert process.poll() is None
+        time.sleep(0.02)
+    process.kill()
+    process.wait()
+    steps = summary_of("runs/killed")["steps"] + 20
+    assert rlx_command("train", "grpo", "--out", "runs/killed", "--resume", "--steps", steps).status == 0
+    assert rlx_command("train", "grpo", "--config", "runs/killed/config.yaml", "--out", "unbroken").status == 0
+
+    assert metrics_of("runs/killed") == metrics_of("unbroken")
+    assert [row["step"] for row in metrics_of("unbroken")] == list(range(1, steps + 1))
+    assert metrics_of("runs/killed")[-1]["kl"] > 1e-3  # The reference is still the warm start's.
+    resumed, unbroken = summary_of("runs/killed"), summary_of("unbroken")
+    assert (resumed["resumed_from_step"] >= 10, unbroken["resumed_from_step"]) == (True, None)
+    assert (resumed["start"], resumed["final"]) == (unbroken["start"], unbroken["final"])
+    assert Path("runs/killed/curves.png").read_bytes().startswith(b"\x89PNG")
+
+    evaluation = json.loads(rlx_command("eval", "runs/killed", "--samples", 2, "--dtype", "float32", "--json").out)
+    assert evaluation == unbroken["final"] | {"too_long": 0}
+    prompt = "0|00>02="
+    drawn = json.loads(rlx_command("sample", "unbroken", prompt, "--dtype", "float32", "--json").out)
+    logits = rlx.load("runs/killed").logits([*prompt.encode(), *drawn["token_ids"]])[len(prompt) - 1 : -1]
+    logprobs = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+    np.testing.assert_allclose(drawn["logprobs"], logprobs[np.arange(len(logits)), drawn["token_ids"]], atol=1e-4)
+
+
+def test_devices_and_microbatches_change_nothing(rlx_process, metrics_of, tmp_path):
+    """Minibatches of three groups, which neither four devices nor two microbatches divide."""
+    command = [*SMALL_GRID, "--minibatches", 2, "--resume"]
+
+    def train(out, devices, *more):
+        process = rlx_process(*command, "--out", out, *more, JAX_NUM_CPU_DEVICES=str(devices), JAX_PLATFORMS="cpu")
+        assert process.wait() == 0
+        assert summary_of(tmp_path / out)["device_count"] == devices
+
+    train("one", 1, "--steps", 4, "--microbatches", 2)
+    train("many", 4, "--steps", 2)
+    assert rlx.load(tmp_path / "many").logits([1]).shape == (1, 257)
+    train("many", 2, "--steps", 4)
+    assert any(row["frac_reward_zero_std"] < 1 for row in metrics_of("one"))
+    for one, many in zip(metrics_of("one"), metrics_of("many"), strict=True):
+        assert many == pytest.approx(one, rel=2e-3, abs=1e-5)
+
+
+def test_a_run_on_a_users_data_and_reward(rlx_command, rlx_process, metrics_of):
+    Path("reward.py").write_text(REWARD)
+    Path("data.jsonl").write_text("".join(json.dumps({"question": f"{n}+1", "answer": n + 1}) + "\n" for n in range(7)))
+    Path("mine.yaml").write_text("lr: 1e-3\nsteps: 99\ngroup-size: 3\nlr_schedule: linear\nschedule_steps: 8\n")
+    command = ["train", "grpo", "--model", LLAMA, "--data", "data.jsonl", "--reward", "reward.py:byte_sum"]
+    command += ["--config", "mine.yaml", "--steps", 5, "--prompts-per-step", 2, "--max-new-tokens", 4, "--resume"]
+
+    # The first call is the evaluation, so the signal comes in step 3, at the end of an epoch of 6 prompts.
+    assert rlx_process(*command, "--out", "stopped", SIGTERM_AT_CALL="4").wait() == 128 + signal.SIGTERM
+    assert rlx_command(*command, "--out", "stopped").status == 0
+    assert rlx_command(*command, "--out", "unbroken").status == 0
+    assert summary_of("stopped")["resumed_from_step"] == 3
+    assert metrics_of("stopped") == metrics_of("unbroken")
+    config = yaml.safe_load(Path("stopped/config.yaml").read_text())
+    assert [config[name] for name in ("lr", "steps", "group_size", "chat")] == [1e-3, 5, 3, True]
+    assert json.loads(rlx_command("eval", "stopped", "--samples", 2, "--json").out)["n"] == 1
+
+    def refusal(*arguments):
+        result = rlx_command(*arguments, "--out", "stopped")
+        assert result.status == 2
+        return result.err
+
+    before = {path: path.read_bytes() for path in Path("stopped").rglob("*") if path.is_file()}
+    assert "already holds a run" in refusal(*command[:-1])
+    assert "--lr was 0.001 and is now 0.5" in refusal(*command, "--lr", 0.5)
+    assert "--kl-coef" in refusal(*command, "--kl-coef", 0)
+    assert "--model" in refusal(*command, "--model", "tiny")
+    assert "--reward" in refusal(*command, "--reward", "numeric_match")
+    assert "--task" in refusal("train", "grpo", "--resume", "--task", "sort")
+    assert "--steps 2" in refusal(*command, "--steps", 2)
+    Path("data.jsonl").write_text(Path("data.jsonl").read_text() + '{"question": "0+1", "answer": 1}')
+    assert "data (--" in refusal(*command)
+    Path("reward.py").write_text(REWARD.replace("% 7", "% 5"))
+    assert "code of the reward byte_sum has changed" in refusal(*command)
+    assert before == {path: path.read_bytes() for path in Path("stopped").rglob("*") if path.is_file()}
+
+
+def test_tied_groups_draw_a_warning_and_divergence_stops_the_run(rlx_command):
+    result = rlx_command(*SMALL_GRID[:-1], "--warm-start-steps", 0, "--steps", 5, "--out", "tied")
+    assert result.status == 0
+    assert "every group is tied" in result.err
+    assert "training 1/5  reward" in result.err
+
+    result = rlx_command(*SMALL_GRID, "--lr", 1e30, "--steps", 9, "--out", "diverged")
+    assert result.status == 1
+    assert "not finite" in result.err
+    assert np.isfinite(rlx.load("diverged").logits([1])).all()

@@ -1,0 +1,175 @@
+"""The loop, checkpoints and logs, on a learner that only counts, so that every case is quick."""
+
+import itertools
+import json
+import signal
+
+import jax
+import numpy as np
+import pytest
+from etils import epath
+
+from rlx.errors import Interrupted, RunFailed, UserError
+from rlx.run import checkpoints, loop
+from rlx.run.checkpoints import Checkpoints
+from rlx.run.console import Display
+from rlx.run.folder import RunFolder
+from rlx.run.learner import Evaluation
+from rlx.run.loop import Loop, Plan
+
+SCORES = [0.1, 0.2, 0.9, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8]
+
+
+class Counter:
+    """Its weight gains the frozen 10 at every step. `events` maps (phase, step) to something that happens."""
+
+    score = "pass@1"
+
+    def __init__(self, events=None):
+        self.events = events or {}
+
+    def init(self, report):
+        return {"gain": np.array([10.0], np.float32)}, {"params": np.zeros(1, np.float32)}
+
+    def shapes(self):
+        scalar = jax.ShapeDtypeStruct((), np.float32)
+        return {"gain": scalar}, {"params": scalar}
+
+    def advance(self, frozen, state, steps):
+        weight = np.asarray(state["params"]) + np.asarray(frozen["gain"])
+        changes = self.events.get(("step", weight[0] // 10), dict)() or {}
+        return {"params": changes.get("params", weight)}, {"loss": changes.get("loss", weight)[:, None]}
+
+    def evaluate(self, state, report):
+        step = int(state["params"][0]) // 10
+        self.events.get(("evaluation", step), dict)()
+        report("evaluation", 0, 1, {})
+        return [Evaluation({"n": 1, "pass@1": SCORES[step]}, [{"prompt": "p", "completion": "c", "correct": True}])]
+
+    def advice(self, recent):
+        return []
+
+
+@pytest.fixture(autouse=True)
+def no_plot(monkeypatch):
+    monkeypatch.setattr(loop, "draw_curves", lambda *_: b"")
+
+
+def run(path, events=None, steps=4, eval_every=2, checkpoint_every=2, keep=1):
+    folder = RunFolder(path)
+    with folder.claim():
+        Loop(Counter(events), folder, Plan(steps, eval_every, checkpoint_every, keep), {}, Display(quiet=True)).run()
+    return folder
+
+
+def logged(path):
+    rows = map(json.loads, (path / "metrics.jsonl").read_text().splitlines())
+    return [(row["step"], row["loss"], row.get("eval/pass@1")) for row in rows]
+
+
+def saved(path):
+    return Checkpoints(RunFolder(path)).steps()
+
+
+UNBROKEN = [(1, 10, None), (2, 20, 0.9), (3, 30, None), (4, 40, 0.4)]
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_a_kill_after_any_write_resumes_to_the_unbroken_run(tmp_path, monkeypatch):
+    local = type(epath.Path(tmp_path))
+    writes = [(RunFolder, "append_rows"), (Checkpoints, "_write"), (local, "replace"), (local, "rename")]
+
+    def dying(write, calls, fatal):
+        def wrapper(*arguments):
+            result = write(*arguments)
+            if next(calls) == fatal:
+                raise Killed
+            return result
+
+        return wrapper
+
+    for fatal in itertools.count():
+        path, calls = tmp_path / str(fatal), itertools.count()
+        with monkeypatch.context() as patch:
+            for owner, name in writes:
+                patch.setattr(owner, name, dying(getattr(owner, name), calls, fatal))
+            try:
+                run(path)
+                break
+            except Killed:
+                pass
+        with (path / "metrics.jsonl").open("a") as file:
+            file.write('{"step": 9, "lo')
+        summary = run(path).read_summary()
+        assert (logged(path), saved(path)) == (UNBROKEN, [2, 4])
+        assert [summary[part]["pass@1"] for part in ("start", "best", "final")] == [0.1, 0.9, 0.4]
+        assert [row["step"] for row in RunFolder(path).read_rows("samples.jsonl")] == [0, 2, 4]
+    assert fatal > 15
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("event", [("step", 3), ("evaluation", 2), ("evaluation", 0)])
+def test_a_signal_saves_first(tmp_path, number, event):
+    with pytest.raises(Interrupted):
+        run(tmp_path, {event: lambda: signal.raise_signal(number)})
+    assert saved(tmp_path)[-1] == event[1]
+    assert run(tmp_path).read_summary()["resumed_from_step"] == event[1]
+    assert logged(tmp_path) == UNBROKEN
+
+
+def test_more_steps_give_the_metrics_of_a_run_that_never_paused(tmp_path):
+    assert run(tmp_path, steps=3).read_summary()["final"]["pass@1"] == 0.3
+    run(tmp_path)
+    assert logged(tmp_path) == UNBROKEN
+
+
+def test_the_latest_checkpoints_and_the_best_are_kept(tmp_path):
+    summary = run(tmp_path, steps=8, eval_every=1, checkpoint_every=3, keep=2).read_summary()
+    assert (saved(tmp_path), summary["best"]["step"]) == ([2, 6, 8], 2)
+
+
+@pytest.mark.parametrize(("part", "step"), [("loss", 3), ("params", 4)])
+def test_divergence_leaves_the_last_good_checkpoint(tmp_path, part, step):
+    with pytest.raises(RunFailed, match=f"not finite at step {step}.*step 2 is intact"):
+        run(tmp_path, {("step", step): lambda: {part: np.array([np.nan], np.float32)}})
+    assert "NaN" not in (tmp_path / "metrics.jsonl").read_text()
+    run(tmp_path)
+    assert logged(tmp_path) == UNBROKEN
+
+
+def test_a_failed_last_save_fails_the_run_and_spares_the_one_before(tmp_path, monkeypatch):
+    def fill_the_disk():
+        monkeypatch.setattr(checkpoints, "_checkpointer", lambda: (_ for _ in ()).throw(OSError("No space left")))
+
+    with pytest.raises(RunFailed, match=r"checkpoints/4.*No space left"):
+        run(tmp_path, {("step", 4): fill_the_disk})
+    monkeypatch.undo()
+    assert RunFolder(tmp_path).read_summary()["final"] is None
+    assert Checkpoints(RunFolder(tmp_path)).restore(2, *Counter().shapes()) == ({"gain": 10}, {"params": 20})
+
+
+def test_a_failing_reward_stops_the_run_after_a_checkpoint(tmp_path):
+    def fail():
+        raise UserError("the reward raised")
+
+    with pytest.raises(UserError, match="saved step 3"):
+        run(tmp_path, {("step", 4): fail})
+    assert saved(tmp_path) == [2, 3]
+
+
+def test_a_damaged_checkpoint_is_named_and_the_logs_are_left(tmp_path):
+    run(tmp_path)
+    for file in (tmp_path / "checkpoints" / "4").rglob("*"):
+        if file.is_file():
+            file.write_bytes(file.read_bytes()[:10])
+    with pytest.raises(UserError, match="checkpoints/4 is damaged"):
+        run(tmp_path, steps=6)
+    assert logged(tmp_path) == UNBROKEN
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path):
+    with RunFolder(tmp_path).claim(), pytest.raises(UserError, match="another process"):
+        run(tmp_path)
