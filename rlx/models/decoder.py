@@ -30,7 +30,7 @@ class Decoder:
         _, prefilled = model.run_blocks(model.embed_inputs(prompts.tokens[:, :-1], positions), positions, attend)
         self._graph, weights = nnx.split(model.blocks)
         stacks, structure = jax.tree.flatten((weights, prefilled))
-        self._layers = [structure.unflatten(layer) for layer in zip(*map(jnp.unstack, stacks), strict=True)]
+        self._layers = [jax.tree.unflatten(structure, x) for x in zip(*map(jnp.unstack, stacks), strict=True)]
 
     def empty_cache(self, group_size: int, length: int) -> Cache:
         a = self._model.architecture

@@ -37,8 +37,9 @@ _GPT2 = {
     "final_norm": ["ln_f"],
     "unembed": ["lm_head"],
 }
-# Constants that older checkpoints store beside their weights, and the copy of a tied embedding.
-_REDUNDANT = re.compile(r".*\.attn\.(masked_)?bias|.*\.inv_freq|lm_head\.weight")
+# Constants that older checkpoints store beside their weights.
+_REDUNDANT = re.compile(r".*\.attn\.(masked_)?bias|.*\.inv_freq")
+_FLOATS = ("BF16", "F16", "F32", "F64")
 
 
 def read_weights(files: Sequence[Path], architecture: Architecture) -> Params:
@@ -50,6 +51,8 @@ def read_weights(files: Sequence[Path], architecture: Architecture) -> Params:
         if name not in unread:
             raise UserError(f"the model's weights lack the tensor {name}")
         file, stored_name = unread.pop(name)
+        if (kind := file.get_slice(stored_name).get_dtype()) not in _FLOATS:
+            raise UserError(f"the tensor {name} is stored as {kind}, and rlx does not implement quantised weights")
         return file.get_tensor(stored_name)
 
     def read(path: Any, expected: jax.ShapeDtypeStruct) -> np.ndarray:
@@ -62,13 +65,16 @@ def read_weights(files: Sequence[Path], architecture: Architecture) -> Params:
             ]
             # GPT-2 stores a matrix as [inputs, outputs], as rlx does, and the Llama family transposed.
             parts = [tensor(name).T if leaf == "kernel" and not is_gpt2 else tensor(name) for name in names]
-            fits = all(part.shape[:-1] == target.shape[:-1] for part in parts)
+            fits = all(part.ndim and part.shape[:-1] == target.shape[:-1] for part in parts)
             if not fits or sum(part.shape[-1] for part in parts) != target.shape[-1]:
                 raise UserError(f"the shape of {', '.join(names)} does not match config.json")
             target[...] = np.concatenate(parts, axis=-1)
         return weight
 
     params = jax.tree.map_with_path(read, Network(architecture).shapes)
+    # Versions of transformers disagree on which of the two counts if they differ.
+    if "lm_head.weight" in unread and not np.array_equal(tensor("lm_head.weight"), params["embed"]["embedding"]):
+        raise UserError("config.json sets tie_word_embeddings, but lm_head.weight differs from the embeddings")
     if unused := [name for name in unread if not _REDUNDANT.fullmatch(name)]:
         raise UserError(f"the model has the tensor {unused[0]}, which its config.json gives rlx no use for")
     return params
@@ -76,12 +82,15 @@ def read_weights(files: Sequence[Path], architecture: Architecture) -> Params:
 
 def _index(files: Sequence[Path]) -> dict[str, tuple[Any, str]]:
     """For each tensor, without the prefix that only some checkpoints give it: its file and full name."""
-    index = {}
+    index: dict[str, tuple[Any, str]] = {}
     for path in files:
         try:
             file = safetensors.safe_open(path, framework="numpy")
         except (safetensors.SafetensorError, OSError) as error:
             raise UserError(f"cannot read {path}: {error}") from error
         for name in file.keys():  # noqa: SIM118 (it is not a dict)
-            index[re.sub(r"^(model|transformer)\.", "", name)] = (file, name)
+            short_name = re.sub(r"^(model|transformer)\.", "", name)
+            if short_name in index:
+                raise UserError(f"{path} repeats the tensor {name}: keep one set of weights in the folder")
+            index[short_name] = (file, name)
     return index

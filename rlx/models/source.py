@@ -105,14 +105,15 @@ def _read_json(path: Path, required: bool = False) -> dict[str, Any]:
 def _read_tokenizer(folder: Path, config: dict[str, Any]) -> Tokenizer:
     settings = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
     special_tokens = {
-        name: token["content"] if isinstance(token, dict) else token
+        name: _token_text(name, token)
         for name, token in settings.items()
         if name in ("bos_token", "eos_token", "pad_token", "unk_token") and token
     }
     template_file = folder / "chat_template.jinja"
     template = _read_text(template_file) if template_file.exists() else settings.get("chat_template")
     if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
+        named = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
+        template = next(named, {}).get("template")
     tokenizer = Tokenizer(_read_text(folder / "tokenizer.json"), [], template, special_tokens)
     try:
         end_ids = {tokenizer.token_id(special_tokens.get("eos_token", ""))}
@@ -120,6 +121,16 @@ def _read_tokenizer(folder: Path, config: dict[str, Any]) -> Tokenizer:
         raise UserError(f"cannot read {folder / 'tokenizer.json'}: {error}") from error
     for source in (config, _read_json(folder / "generation_config.json")):
         ids = source.get("eos_token_id")
-        end_ids.update(ids if isinstance(ids, list) else [ids])
-    usable = sorted(index for index in end_ids if index is not None and index < config["vocab_size"])
-    return dataclasses.replace(tokenizer, end_ids=usable)
+        for index in ids if isinstance(ids, list) else [ids]:
+            if not isinstance(index, int | None):
+                raise UserError(f"the model's eos_token_id should be one or more whole numbers, not {ids!r}")
+            end_ids.add(index)
+    usable = sorted(index for index in end_ids if index is not None and 0 <= index < config["vocab_size"])
+    return dataclasses.replace(tokenizer, end_ids=usable, model_vocab_size=config["vocab_size"])
+
+
+def _token_text(name: str, token: Any) -> str:
+    text = token.get("content") if isinstance(token, dict) else token
+    if not isinstance(text, str):
+        raise UserError(f"the tokenizer's {name} should be text, not {token!r}")
+    return text

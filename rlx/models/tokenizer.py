@@ -15,6 +15,13 @@ from rlx.errors import UserError
 Messages = list[dict[str, Any]]
 
 
+def utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError:  # Python keeps a command line's undecodable bytes as lone surrogates.
+        raise UserError(f"{text!r:.60} is not valid Unicode text") from None
+
+
 def _byte_symbols() -> list[str]:
     """The printable character that stands for each byte in a byte-level vocabulary."""
     printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
@@ -31,12 +38,22 @@ class Tokenizer:
     chat_template: str | None = None
     special_tokens: Mapping[str, str] = dataclasses.field(default_factory=dict)  # bos_token and the like.
     ids_are_bytes: bool = False
+    model_vocab_size: int | None = None  # Tokens are sometimes added to a tokenizer and not to its model.
 
     def encode(self, texts: Sequence[str], *, as_prompt: bool = True) -> list[list[int]]:
         """A prompt starts with the tokenizer's opening tokens (BOS) exactly once, and has no closing ones."""
+        for text in texts:
+            utf8(text)
         rows = [encoding.ids for encoding in self._core.encode_batch_fast(list(texts), add_special_tokens=False)]
         opening = self._opening if as_prompt else []
-        return [row if row[: len(opening)] == opening else opening + row for row in rows]
+        rows = [row if row[: len(opening)] == opening else opening + row for row in rows]
+        largest = max((max(row) for row in rows if row), default=0)
+        if self.model_vocab_size is not None and largest >= self.model_vocab_size:
+            raise UserError(
+                f"a text has the token {self._core.id_to_token(largest)!r} (id {largest}), "
+                f"but the model has embeddings for only {self.model_vocab_size} tokens"
+            )
+        return rows
 
     def decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
         unended = [row[:-1] if row and row[-1] in self.end_ids else row for row in rows]
@@ -45,7 +62,10 @@ class Tokenizer:
     def render_chat(self, messages: Messages) -> str:
         """The text that asks the model for the next assistant message."""
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, **self.special_tokens)
+            # Templates ask whether `tools is not none`, which holds for a name that is left undefined.
+            return self._template.render(
+                messages=messages, add_generation_prompt=True, tools=None, documents=None, **self.special_tokens
+            )
         except UserError:
             raise
         except Exception as error:  # A template is a program, and may fail in any way.
@@ -58,7 +78,7 @@ class Tokenizer:
         byte_level = '"ByteLevel"' in json.dumps(json.loads(self.definition)["decoder"])
 
         def spell(token: str, index: int) -> bytes:
-            if index in added:
+            if index in added or (byte_level and not byte_of.keys() >= set(token)):
                 return token.encode()
             if byte_level:
                 return bytes(byte_of[symbol] for symbol in token)
@@ -107,7 +127,9 @@ class Tokenizer:
         sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
         # Today's date in a prompt would make a run resumed tomorrow differ from the unbroken one.
         sandbox.globals.update(raise_exception=refuse, strftime_now=datetime.datetime(2025, 1, 1).strftime)
-        return sandbox.from_string(self.chat_template)
+        # A generation block only marks the assistant's words, and renders as its body.
+        template = re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", self.chat_template)
+        return sandbox.from_string(template)
 
 
 @functools.cache

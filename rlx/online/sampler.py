@@ -48,7 +48,7 @@ def sample(
     rows = jnp.arange(len(prompts.tokens) * decoding.group_size).reshape(-1, decoding.group_size)
     # A row's key follows from its place in the whole batch, whichever device draws it.
     keys = jax.vmap(jax.vmap(lambda row: jax.random.fold_in(key, row)))(first * decoding.group_size + rows)
-    return devices.map_rows(lambda mine: _decode(model, *mine, decoding, stopping), (prompts, keys))
+    return devices.map_rows(lambda mine: _decode(model, mine[0], mine[1], decoding, stopping), (prompts, keys))
 
 
 def _decode(
@@ -96,7 +96,7 @@ def _decode(
 
 
 def keep_nucleus(logprobs: jax.Array, top_p: jax.Array | float) -> jax.Array:
-    """Sets to -inf all but the fewest likeliest tokens whose probability reaches `top_p`."""
+    """Sets to -inf all but the fewest likeliest tokens whose probability reaches `top_p`. Ties are all kept."""
     descending = jnp.sort(logprobs, axis=-1, descending=True)
     before = jnp.cumsum(jnp.exp(descending), axis=-1) - jnp.exp(descending)
     least = jnp.min(jnp.where(before < top_p, descending, jnp.inf), axis=-1, keepdims=True)

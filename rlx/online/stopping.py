@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rlx.models.tokenizer import Tokenizer
+from rlx.errors import UserError
+from rlx.models.tokenizer import Tokenizer, utf8
 
 STOPPED = -1
 
@@ -22,9 +23,13 @@ class Stopping:
 
     @classmethod
     def build(cls, tokenizer: Tokenizer, vocab_size: int, strings: Sequence[str] = ()) -> "Stopping":
-        stops = tuple(string.encode() for string in strings)
-        beginnings = sorted({b"", *(stop[:n] for stop in stops for n in range(len(stop)))}, key=len)
-        transitions = np.zeros((len(beginnings), vocab_size), np.int32)
+        if "" in strings:
+            raise UserError("a stop string cannot be empty")
+        stops = tuple(map(utf8, strings))
+        # In one order in every process, or the compiled sampler would not be found in the cache.
+        beginnings = sorted({b"", *(s[:n] for s in stops for n in range(len(s)))}, key=lambda b: (len(b), b))
+        # An id that the model has and the tokenizer lacks adds no text, and so keeps the state.
+        transitions = np.repeat(np.arange(len(beginnings), dtype=np.int32)[:, None], vocab_size, axis=1)
         if stops:
             by_byte = np.array([[_next(b + bytes([n]), stops, beginnings) for n in range(256)] for b in beginnings])
             by_byte = np.vstack([by_byte, np.full(256, STOPPED)])  # Row -1: once stopped, always stopped.
