@@ -1,0 +1,136 @@
+"""Writes `fixtures/`: very small random models saved by transformers, and what transformers makes of them.
+
+Run by hand, in an environment with torch and transformers 5, which rlx itself never needs:
+
+    python tests/models/make_references.py [NAME ...]
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+
+FIXTURES = Path(__file__).parent / "fixtures"
+PUBLISHED = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "distilgpt2": "distilbert/distilgpt2"}
+MERGES = [("t", "h"), ("th", "e"), ("Ġ", "the"), ("i", "s"), ("Ġ", "is"), ("a", "t"), ("Ġ", "a"), ("Ċ", "Ċ")]
+CHAT_TEMPLATE = """{{ bos_token }}{% for message in messages %}
+    {% if message.role == 'assistant' %}
+A: {% generation %}{{ message.content }}{{ eos_token }}{% endgeneration %}
+    {% else %}
+{{ message.role[0] | upper }}: {{ message.content | trim }}
+    {% endif %}
+{% endfor %}
+{% if tools is not none %}Tools: {{ tools | tojson }}{% endif %}
+{% if add_generation_prompt %}A:{% endif %}"""
+CONVERSATION = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": " 2 × 3?\n"},  # noqa: RUF001 (a character of two bytes)
+    {"role": "assistant", "content": "6"},
+    {"role": "user", "content": "Café?"},
+]
+
+
+def small_tokenizer(adds_bos):
+    import transformers
+
+    symbols = ["<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, MERGES)]
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({symbol: n for n, symbol in enumerate(symbols)}, MERGES))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    core.add_special_tokens(symbols[:2])
+    if adds_bos:
+        core.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE if adds_bos else None
+    )
+
+
+def small_config(name):
+    import transformers
+
+    common = {"vocab_size": 266, "bos_token_id": 0, "eos_token_id": 1}
+    if name == "gpt2":
+        return transformers.GPT2Config(
+            n_embd=16, n_head=2, n_layer=2, n_positions=64, layer_norm_epsilon=0.02, **common
+        )
+    # An epsilon this large shows in the logits if it is not read.
+    common |= {"hidden_size": 16, "num_attention_heads": 4, "max_position_embeddings": 512, "rms_norm_eps": 0.01}
+    if name == "llama":
+        return transformers.LlamaConfig(
+            num_hidden_layers=5,  # Enough for rlx to scan over them.
+            num_key_value_heads=2,
+            head_dim=6,
+            intermediate_size=12,
+            attention_bias=True,
+            mlp_bias=True,
+            rope_parameters={"rope_type": "default", "rope_theta": 50.0},
+            tie_word_embeddings=False,
+            **common,
+        )
+    # Like the published ones, this Qwen2 has more embeddings than tokens.
+    return transformers.Qwen2Config(
+        num_hidden_layers=2,
+        num_key_value_heads=1,
+        intermediate_size=40,
+        tie_word_embeddings=True,
+        **common | {"vocab_size": 272},
+    )
+
+
+def save_small_model(name):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(small_config(name))
+    # Freshly made, biases are 0, scales 1 and attention nearly uniform, all of which would hide mistakes.
+    for path, weight in model.named_parameters():
+        is_scale = weight.ndim == 1 and path.endswith("weight")
+        weight.data.normal_(float(is_scale), 0.1 if path.endswith("bias") else 0.35)
+    model.to(torch.bfloat16 if name == "qwen2" else torch.float32).save_pretrained(FIXTURES / name)
+    small_tokenizer(adds_bos=name == "llama").save_pretrained(FIXTURES / name)
+
+
+def save_reference(name, model, tokenizer, text, messages, new_tokens):
+    import torch
+
+    def continuation(ids):
+        batch = torch.tensor([ids])
+        whole = model.generate(batch, attention_mask=torch.ones_like(batch), do_sample=False, max_new_tokens=new_tokens)
+        greedy = whole[0, len(ids) :].tolist()
+        return {"ids": ids, "greedy_ids": greedy, "greedy_text": tokenizer.decode(greedy, skip_special_tokens=True)}
+
+    reference = {"plain": {"prompt": text, **continuation(tokenizer(text)["input_ids"])}}
+    if tokenizer.chat_template:
+        rendered = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
+        reference["chat"] = {"prompt": messages, "rendered": rendered, **continuation(ids)}
+    with torch.no_grad():
+        logits = model(torch.tensor([reference["plain"]["ids"]])).logits[0].numpy()
+    spread = np.linspace(0, logits.shape[1] - 1, 400).round().astype(np.int32)
+    columns = np.union1d(spread, np.argsort(logits)[:, -5:]).astype(np.int32)
+    np.savez(FIXTURES / f"{name}.npz", columns=columns, logits=logits[:, columns])
+    (FIXTURES / f"{name}.json").write_text(json.dumps(reference) + "\n")
+
+
+def main(names):
+    import torch
+    import transformers
+
+    for name in names:
+        if name in PUBLISHED:
+            source, tokenizer = PUBLISHED[name], transformers.AutoTokenizer.from_pretrained(PUBLISHED[name])
+            text = "Zoë sold 48 clips in April, and half as many in May.\nAltogether, she"
+            prompts = (text, [{"role": "user", "content": "Why is the sky blue?"}], 24)
+        else:
+            save_small_model(name)
+            source, tokenizer = FIXTURES / name, transformers.PreTrainedTokenizerFast.from_pretrained(FIXTURES / name)
+            prompts = ("the café is 12.", CONVERSATION, 12)
+        model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
+        save_reference(name, model, tokenizer, *prompts)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or ["llama", "qwen2", "gpt2", *PUBLISHED])

@@ -1,0 +1,96 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from rlx.errors import UserError
+from rlx.models.hf_config import read_architecture
+from rlx.models.network import Network
+
+# The config.json files of Qwen/Qwen2.5-0.5B, TinyLlama/TinyLlama-1.1B-Chat-v1.0 and openai-community/gpt2.
+CONFIGS = json.loads((Path(__file__).parent / "fixtures" / "published_configs.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "rope_theta", "norm_eps", "context"),
+    [
+        ("qwen2", 494_032_768, 1e6, 1e-6, 32768),
+        ("llama", 1_100_048_384, 1e4, 1e-5, 2048),
+        ("gpt2", 124_439_808, None, 1e-5, 1024),
+    ],
+)
+def test_published_configs_give_models_of_the_published_size(name, parameters, rope_theta, norm_eps, context):
+    architecture = read_architecture(CONFIGS[name])
+    assert Network(architecture).size == parameters
+    assert (architecture.rope_theta, architecture.norm_eps, architecture.context) == (rope_theta, norm_eps, context)
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "value"),
+    [
+        ("llama", "model_type", "mistral"),
+        ("llama", "model_type", ["llama"]),
+        ("llama", "architectures", ["LlamaForSequenceClassification"]),
+        ("llama", "auto_map", {"AutoModelForCausalLM": "modeling.Custom"}),
+        ("llama", "rope_scaling", {"rope_type": "llama3", "factor": 32.0}),
+        ("llama", "rope_scaling", {"type": "linear", "factor": 2.0}),
+        ("llama", "rope_scaling", "linear"),
+        ("llama", "rope_parameters", {"rope_type": "yarn", "rope_theta": 1e4}),
+        ("llama", "rope_parameters", {"rope_type": "default", "partial_rotary_factor": 0.5}),
+        ("llama", "partial_rotary_factor", 0.5),
+        ("llama", "rope_interleaved", True),
+        ("llama", "sliding_window", 128),
+        ("llama", "hidden_act", "gelu"),
+        ("llama", "quantization_config", {"quant_method": "gptq", "bits": 4}),
+        ("qwen2", "use_sliding_window", True),
+        ("qwen2", "layer_types", ["sliding_attention"] * 24),
+        ("gpt2", "activation_function", "gelu"),  # The exact one, where GPT-2's own is an approximation.
+        ("gpt2", "scale_attn_by_inverse_layer_idx", True),
+        ("gpt2", "scale_attn_weights", False),
+        ("gpt2", "add_cross_attention", True),
+        ("gpt2", "pruned_heads", {"0": [1]}),
+        ("llama", "logit_softcapping", 30.0),
+        ("llama", "output_multiplier", 0.5),
+        ("llama", "is_causal", False),  # Being false or 0 does not make an unknown field harmless.
+        ("gpt2", "residual_scale", 0),
+    ],
+)
+def test_what_rlx_does_not_implement_is_refused_by_name(name, field, value):
+    with pytest.raises(UserError, match=f"{field}.*does not implement|does not implement the {field}"):
+        read_architecture(CONFIGS[name] | {field: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "value"),
+    [
+        ("llama", "hidden_size", None),
+        ("llama", "hidden_size", "2048"),
+        ("llama", "num_hidden_layers", 0),
+        ("llama", "num_hidden_layers", True),
+        ("llama", "num_key_value_heads", 5),
+        ("llama", "head_dim", 63),
+        ("llama", "rope_theta", "1e4"),
+        ("llama", "rope_theta", 0),
+        ("llama", "rms_norm_eps", float("nan")),
+        ("llama", "tie_word_embeddings", "false"),
+        ("llama", "attention_bias", "no"),
+        ("gpt2", "n_head", 7),
+        ("gpt2", "layer_norm_epsilon", [1e-5]),
+    ],
+)
+def test_a_malformed_field_is_named(name, field, value):
+    with pytest.raises(UserError, match=f"needs .* for {field}"):
+        read_architecture(CONFIGS[name] | {field: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("llama", {"rope_interleaved": False, "attention_dropout": 0.1, "_name_or_path": "a/b", "unknown": None}),
+        ("qwen2", {"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
+        ("qwen2", {"rope_scaling": {"type": "default"}, "layer_types": ["full_attention"] * 24}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": False, "pruned_heads": {}, "output_past": True, "n_inner": 3072}),
+    ],
+)
+def test_fields_that_leave_the_maths_alone_are_accepted(name, fields):
+    assert read_architecture(CONFIGS[name] | fields) == read_architecture(CONFIGS[name])
