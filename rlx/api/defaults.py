@@ -1,51 +1,60 @@
-"""The training options whose defaults belong to the model or to the machine."""
+"""The training options whose defaults belong to the model, the task or the machine."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 
+from rlx.api import parsing
 from rlx.api.options import TrainOptions
 from rlx.api.problem import with_defaults
 from rlx.models.architecture import Architecture
 from rlx.models.network import Network
 from rlx.models.source import ModelSource
 from rlx.run import devices
+from rlx.tasks.task import Task
 
+_BUILT_IN = {"steps": 500, "prompts_per_step": 16, "lr": 5e-4, "eval_samples": 8}
+_PRETRAINED = {"steps": 100, "prompts_per_step": 4, "lr": 1e-5, "eval_samples": 2, "eval_prompts": 64}
+_LARGE = {**_PRETRAINED, "lr": 1e-6}  # The papers' rate, at which a small model hardly moves.
+_WARM_START_STEPS, _WARM_START_LR = 1000, 3e-3
 _CPU_CACHE_FRIENDLY_BYTES = 96 * 2**20
 
 
-def for_model(options: TrainOptions, model: ModelSource) -> TrainOptions:
-    if model.is_built_in:
-        options = with_defaults(options, steps=600, prompts_per_step=32, lr=1e-4, eval_samples=8)
-    else:
-        # Papers use 1e-6 on models of billions of weights. At that rate a small one hardly moves.
-        lr = 1e-5 if Network(model.architecture).size < 1e9 else 1e-6
-        options = with_defaults(options, steps=100, prompts_per_step=4, lr=lr, eval_samples=2, eval_prompts=64)
-    options = with_defaults(options, warm_start_steps=0)
+def for_model_and_task(values: Mapping[str, Any], model: ModelSource, task: Task) -> TrainOptions:
+    """The user's options, over the task's, over the model's."""
+    parsing.require_known(task.defaults, TrainOptions)
+    of_model = _BUILT_IN if model.is_built_in else _PRETRAINED if Network(model.architecture).size < 1e9 else _LARGE
+    layers = {"warm_start_steps": _WARM_START_STEPS, "reward": list(task.rewards), **of_model, **task.defaults}
+    is_untrained = model.read_params is None
+    # On a file of long answers a warm start could take hours, so there the user asks for it.
+    if not is_untrained or task.demonstrate is None or values.get("data"):
+        layers["warm_start_steps"] = 0
+    options = parsing.parse(TrainOptions, layers | {name: x for name, x in values.items() if x is not None})
+    options = with_defaults(options, reward_weights=[1.0] * len(options.reward or []))
     if options.warm_start_steps:
-        options = with_defaults(options, warm_start_lr=3e-3 if model.read_params is None else options.lr)
+        options = with_defaults(options, warm_start_lr=_WARM_START_LR if is_untrained else options.lr)
     return options if options.lr_schedule == "constant" else with_defaults(options, schedule_steps=options.steps)
 
 
-def to_fit_memory(
-    architecture: Architecture,
-    prompt_tokens: int,
-    new_tokens: int,
-    groups: int,
-    group_size: int,
-    recompute: bool | None,
-) -> tuple[int, bool]:
-    """(microbatches, gradient checkpointing) for an update on `groups` groups.
+def for_memory(options: TrainOptions, architecture: Architecture, prompt_tokens: int) -> TrainOptions:
+    """Microbatches cost almost no time, so layers are recomputed only where a single group does not fit."""
+    assert options.max_new_tokens and options.prompts_per_step
+    lengths = (prompt_tokens, options.max_new_tokens)
+    one_group = architecture.layers * architecture.activation_bytes(*lengths, options.group_size)
+    options = with_defaults(options, gradient_checkpointing=one_group > devices.activation_budget())
+    network = Network(architecture, gradient_checkpointing=bool(options.gradient_checkpointing))
+    groups = options.prompts_per_step // options.minibatches
+    return with_defaults(options, microbatches=microbatches_to_fit(network, *lengths, groups, options.group_size))
 
-    Microbatches cost almost no time, so layers are recomputed only where a single group does not fit.
-    """
-    budget = devices.activation_budget()
-    one_layer = architecture.activation_bytes(prompt_tokens, new_tokens, group_size)
-    if recompute is None:
-        recompute = one_layer * architecture.layers > budget
-    layer_inputs = 4 * architecture.width * architecture.layers * (prompt_tokens + group_size * new_tokens)
-    one_group = 2 * one_layer + layer_inputs if recompute else one_layer * architecture.layers
+
+def microbatches_to_fit(network: Network, prompt_tokens: int, new_tokens: int, groups: int, group_size: int) -> int:
+    a, budget = network.architecture, devices.activation_budget()
+    one_layer = a.activation_bytes(prompt_tokens, new_tokens, group_size)
+    layer_inputs = 4 * a.width * a.layers * (prompt_tokens + group_size * new_tokens)
+    one_group = 2 * one_layer + layer_inputs if network.gradient_checkpointing else a.layers * one_layer
     if jax.default_backend() == "cpu":
-        # Small pieces stay in the processor's cache, which gains more than it costs to add up a small model's gradients.
-        budget = min(budget, max(_CPU_CACHE_FRIENDLY_BYTES, 32 * Network(architecture).size))
-    return math.ceil(groups / jax.device_count() / max(1, budget // one_group)), recompute
+        # Small pieces stay in the processor's cache, which gains more than adding up few weights' gradients costs.
+        budget = min(budget, max(_CPU_CACHE_FRIENDLY_BYTES, 32 * network.size))
+    return math.ceil(groups / jax.device_count() / max(1, budget // one_group))

@@ -8,11 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from rlx.api import parsing, problem, user_code
-from rlx.api.catalog import TASKS
+from rlx.api import layering, parsing, problem
 from rlx.api.options import EvalOptions, GenerationOptions
 from rlx.api.problem import Generation
-from rlx.api.sources import open_model
+from rlx.api.sources import open_model, options_of_run
 from rlx.errors import UserError
 from rlx.models.logprobs import tempered_logits
 from rlx.models.network import Network, Params
@@ -24,9 +23,6 @@ from rlx.run import devices
 from rlx.run.console import Display
 from rlx.tasks.data import data_task, read_rows
 from rlx.tasks.task import Task
-
-# The options of a run that belong to its task or data, and do not carry over to another kind of problem.
-_OF_THE_PROBLEM = ("reward", "correct_reward", "max_new_tokens", "max_prompt_tokens")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,15 +48,15 @@ class Model:
 
     def __init__(self, name: str, checkpoint: int | str | None) -> None:
         devices.use_compilation_cache()
-        self._source, run_options = open_model(name, checkpoint)
-        self._run = {name: value for name, value in run_options.items() if name != "dtype"}  # That is the machine's.
+        self._source = open_model(name, checkpoint)
+        self._run = options_of_run(name) | {"dtype": None} if options_of_run(name) else {}  # That is the machine's.
 
     def sample(self, prompt: str | list[dict[str, Any]], **options: Any) -> Sample:
         """One completion of a text or a list of chat messages. Takes the options of `rlx sample`."""
         parsing.require_known(options, GenerationOptions)
-        parsed = parsing.parse(GenerationOptions, problem.override({"chat": False, **self._run}, options))
+        parsed = parsing.parse(GenerationOptions, layering.override({"chat": False, **self._run}, options))
         generation = Generation.resolve(parsed, self._source)
-        prompts = generation.prompts([{"prompt": prompt}], None, "given", Display(quiet=True))
+        prompts = generation.prompts([{"prompt": prompt, "question": prompt}], None, "given", Display(quiet=True))
         network = Network(self._source.architecture, generation.dtype)
 
         def draw(params: Params, batch: Prompts, key: jax.Array, decoding: Any) -> Any:
@@ -74,8 +70,8 @@ class Model:
 
     def evaluate(self, *, quiet: bool = False, **options: Any) -> dict[str, Any]:
         """Results on every row of `data`, or on a task's held-out prompts. Takes the options of `rlx eval`."""
-        given = problem.override({}, options)
-        values = problem.override(self._inherited(given), given)
+        given = layering.override({}, options)
+        values = layering.inherit(self._run, given)
         spec = problem.task_spec(values)
         of_task = problem.task_keywords(spec, EvalOptions.model_fields)
         parsing.require_known(given, EvalOptions, of_task)
@@ -90,9 +86,9 @@ class Model:
 
         generation = Generation.resolve(parsed, self._source)
         grader = generation.grader(parsed, task)
-        grader.rewards.require_columns(list(task.held_out[0]), parsed.data or "the task")
         network = Network(self._source.architecture, generation.dtype)
         with Display(quiet) as display:
+            problem.check_rows(grader.rewards, task.held_out, parsed.data or "the task", display)
             prompts = generation.prompts(task.held_out, parsed.max_prompt_tokens, "evaluation", display)
             evaluator = Evaluator(network, grader, prompts, parsed.samples, generation.decoding.max_new_tokens)
             decoding = devices.stack_members([generation.decoding])
@@ -113,13 +109,6 @@ class Model:
 
         inputs = (Prompts.pad([token_ids[:1]], 1), np.array([[[*token_ids[1:], 0]]]))
         return devices.member(devices.compile_step(forward)(self._params, *devices.stack_members([inputs])), 0)
-
-    def _inherited(self, given: dict[str, Any]) -> dict[str, Any]:
-        """The run's options, less those that belong to a task or a reward that `given` replaces."""
-        task = user_code.recorded(given["task"], TASKS) if "task" in given else None
-        if ("task" in given or "data" in given) and task != self._run.get("task"):
-            return {k: v for k, v in self._run.items() if k in EvalOptions.model_fields and k not in _OF_THE_PROBLEM}
-        return {k: v for k, v in self._run.items() if k != "correct_reward" or "reward" not in given}
 
     @functools.cached_property
     def _params(self) -> Params:

@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat
 
 
 def _as_list(value: Any) -> Any:
@@ -19,12 +19,14 @@ Size = Annotated[int, Field(ge=1, lt=2**31)]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 OneOrMore = BeforeValidator(_as_list)
 
+ADAMW_OPTIONS = ("lr", "lr_schedule", "schedule_steps", "warmup_steps", "weight_decay")
+
 
 class Options(BaseModel):
     """None stands for a default that depends on the model, the task or the machine."""
 
     model_config = ConfigDict(
-        extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, protected_namespaces=()
+        extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, arbitrary_types_allowed=True
     )
 
 
@@ -41,9 +43,9 @@ class GenerationOptions(Options):
     """Strings that end a completion, as the model's end token does. The string stays in the text."""
     chat: bool | None = None
     """Put text prompts in the model's chat template. Default: if it has one (for `sample`, if a run did)."""
-    system_prompt: Text | None = None
+    system_prompt: str | None = None
     """A system message for prompts that have none. Without chat, a paragraph in front of the prompt."""
-    prompt_template: Text | None = None
+    prompt_template: str | None = None
     """Text around each prompt, in which {prompt} and the names of other columns in braces are filled in."""
     dtype: Literal["float32", "bfloat16"] | None = None
     """The type of matrix products. Weights stay float32. Default: bfloat16 on accelerators, else float32."""
@@ -51,7 +53,7 @@ class GenerationOptions(Options):
 
 class ScoringOptions(GenerationOptions):
     task: Any = None
-    """A built-in task, or FILE.py:NAME for a function that returns your own. Default: grid."""
+    """A built-in task, or FILE.py:NAME for a function that returns your own. Default: a run's own, else grid."""
     data: Text | None = None
     """A JSONL file with `prompt` or `question` in each row, in place of a task."""
     reward: Annotated[list[Any] | None, OneOrMore, Field(min_length=1)] = None
@@ -75,9 +77,9 @@ class TrainOptions(ScoringOptions):
     reward_weights: Annotated[list[float] | None, OneOrMore] = None
     """The weight of each reward in the total. Default: 1 each."""
     steps: Count | None = None
-    """Rollouts to train on. Default: 600 for a built-in model, 100 for a pretrained one."""
+    """Rollouts to train on. Default: 500 for a built-in model, 100 for a pretrained one."""
     prompts_per_step: Size | None = None
-    """Prompts in a rollout. Default: 32 for a built-in model, 4 for a pretrained one."""
+    """Prompts in a rollout. Default: 16 for a built-in model, 4 for a pretrained one."""
     group_size: Size = 8
     """Completions sampled for each prompt."""
     minibatches: Size = 1
@@ -85,7 +87,7 @@ class TrainOptions(ScoringOptions):
     epochs: Size = 1
     """Passes over each rollout."""
     lr: NonNegativeFloat | None = None
-    """AdamW's peak learning rate. Default: 1e-4 for a built-in model, 1e-5 below 1B weights, else 1e-6."""
+    """AdamW's peak learning rate. Default: 5e-4 for a built-in model, 1e-5 below 1B weights, else 1e-6."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls after the warm-up. Linear and cosine reach 0 at --schedule-steps."""
     schedule_steps: Count | None = None
@@ -99,8 +101,8 @@ class TrainOptions(ScoringOptions):
     optimizer: Any = None
     """An optax optimizer in place of AdamW, its rate, schedule and decay: an object, or FILE.py:NAME."""
     warm_start_steps: Count | None = None
-    """Supervised steps of 64 demonstrations before RL. Default: 0, or the task's for random weights."""
-    warm_start_lr: PositiveFloat | None = None
+    """Supervised steps of 64 demonstrations before RL. Default: 1000 for random weights on a task, else 0."""
+    warm_start_lr: NonNegativeFloat | None = None
     """The warm start's peak learning rate. Default: 3e-3 for random weights, else --lr."""
     microbatches: Size | None = None
     """Pieces in which a device works through its groups. Changes memory and speed only. Default: to fit."""

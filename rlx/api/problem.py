@@ -1,7 +1,7 @@
 """What training and evaluation share: a task or data file, its rewards, and its prompts for one model."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from typing import Any, TypeVar
 
 from rlx.api import parsing, user_code
@@ -12,10 +12,12 @@ from rlx.models.source import ModelSource
 from rlx.online.grading import Grader
 from rlx.online.sampler import Decoding
 from rlx.online.stopping import Stopping
-from rlx.rewards.built_in import REWARDS
-from rlx.rewards.components import Rewards, name_of
+from rlx.rewards.built_in import REWARDS, numeric_match
+from rlx.rewards.components import Rewards, columns_of, name_of
+from rlx.rewards.numbers import final_number
 from rlx.run import devices
 from rlx.run.console import Display
+from rlx.tasks.data import place_of
 from rlx.tasks.prompts import PromptFormat, PromptSet
 from rlx.tasks.task import Row, Task
 
@@ -47,13 +49,6 @@ def make(function: Callable[..., Made], keywords: Options, made: type[Made]) -> 
     return result
 
 
-def override(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
-    """Two layers of options as one, without those that are None. A task and a data file replace each other."""
-    lower, upper = ({name: value for name, value in layer.items() if value is not None} for layer in (lower, upper))
-    replaced = ["task"] if "data" in upper else ["data", "eval_data"] if "task" in upper else []
-    return {name: value for name, value in lower.items() if name not in replaced} | upper
-
-
 def task_spec(values: Mapping[str, Any]) -> Any:
     """The task that these options name, or None where they name a data file."""
     if values.get("data") is None:
@@ -70,9 +65,26 @@ def task_keywords(spec: Any, reserved: Collection[str]) -> type[Options]:
 def make_task(spec: Any, keywords: Options) -> Task:
     task = make(factory(spec, "task", TASKS, Task), keywords, Task)
     for name, rows in (("train", task.train), ("held_out", task.held_out)):
-        if not len(rows) or not all(isinstance(row, Mapping) and "prompt" in row for row in rows):
-            raise UserError(f"a task's {name} must be one or more dicts, each with a 'prompt'")
+        if (
+            not isinstance(rows, Sized)
+            or not len(rows)
+            or not all(isinstance(r, Mapping) and "prompt" in r for r in rows)
+        ):
+            raise UserError(f"a task's {name} must be a list of one or more dicts, each with a 'prompt'")
+    if not isinstance(task.rewards, list | tuple):
+        raise UserError("a task's rewards must be a list of functions")
     return task
+
+
+def check_rows(rewards: Rewards, rows: Sequence[Row], source: str, display: Display) -> None:
+    rewards.require_columns(columns_of(rows), source)
+    if numeric_match in rewards.functions:
+        places = [place_of(row) for row in rows if final_number(str(row.get("answer"))) is None]
+        if places:
+            display.warn(
+                f"numeric_match cannot grade {len(places)} of {len(rows)} rows, whose answer has no number: "
+                f"the first is {places[0]}"
+            )
 
 
 def with_defaults(options: SomeOptions, **defaults: Any) -> SomeOptions:
@@ -99,7 +111,7 @@ class Generation:
         chat = tokenizer.chat_template is not None if options.chat is None else options.chat
         return cls(
             model,
-            PromptFormat(chat, options.system_prompt, options.prompt_template),
+            PromptFormat(chat, options.system_prompt or None, options.prompt_template or None),
             Stopping.build(tokenizer, model.architecture.vocab_size, options.stop),
             Decoding(options.temperature, options.top_p if options.top_p < 1 else None, 1, limit),
             options.dtype or devices.default_dtype(),
@@ -109,6 +121,8 @@ class Generation:
         room = self.model.architecture.context - self.decoding.max_new_tokens
         limit = min(limit or room, room)
         prompts = PromptSet(rows, self.form, self.model.tokenizer, limit)
+        if unknown := self.form.unknown_fields(rows[0]):
+            display.warn(f"{{{unknown[0]}}} in --prompt-template is not a column, so it stays as it is")
         if prompts.skipped:
             display.warn(f"left out {prompts.skipped} of {len(rows)} {kind} prompts, longer than {limit} tokens")
         return prompts

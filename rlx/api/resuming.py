@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rlx.api import parsing, user_code
+from rlx.api import layering, parsing, user_code
 from rlx.api.catalog import TASKS
 from rlx.errors import UserError
 from rlx.run.checkpoints import Checkpoints
@@ -27,9 +27,10 @@ def saved_options(folder: RunFolder, resume: bool) -> dict[str, Any]:
         return {}
     if not resume:
         raise UserError(f"{folder.path} already holds a run: carry it on with --resume, or choose another --out")
-    if not folder.has(CONFIG):
-        raise UserError(f"{folder.path} holds files that a run would overwrite, and no {CONFIG} to resume from")
-    return parsing.read_config(folder.path / CONFIG)
+    options = parsing.read_config(folder.path / CONFIG) if folder.has(CONFIG) else {}
+    if not layering.is_resolved(options):
+        raise UserError(f"{folder.path} is not a run, and holds files that one would overwrite: choose another --out")
+    return options
 
 
 def require_same_code(folder: RunFolder, saved: Mapping[str, Any], algorithm: str, given: Mapping[str, Any]) -> None:

@@ -4,21 +4,24 @@ from typing import Any
 
 from rlx.api.parsing import read_config
 from rlx.errors import UserError
-from rlx.models.architecture import SIZES
 from rlx.models.network import Network, Params
 from rlx.models.source import ModelSource, find_model
 from rlx.run.checkpoints import Checkpoints
 from rlx.run.folder import CONFIG, MODEL, RunFolder
 
 
-def open_model(name: str, checkpoint: int | str | None = None) -> tuple[ModelSource, dict[str, Any]]:
-    """The model, and the options of the run that made it, if a run did."""
+def options_of_run(name: str) -> dict[str, Any]:
+    """Empty where `name` is not a run folder."""
     folder = RunFolder(name)
-    if name in SIZES or not (folder.has(CONFIG) and folder.has(MODEL)):
-        if checkpoint is not None:
-            raise UserError(f"--checkpoint needs a run folder, and {name} is not one")
-        return find_model(name), {}
-    return model_of_run(folder, checkpoint), read_config(folder.path / CONFIG)
+    return read_config(folder.path / CONFIG) if folder.has(CONFIG) and folder.has(MODEL) else {}
+
+
+def open_model(name: str, checkpoint: int | str | None = None) -> ModelSource:
+    if options_of_run(name):
+        return model_of_run(RunFolder(name), checkpoint)
+    if checkpoint is not None:
+        raise UserError(f"--checkpoint needs a run folder, and {name} is not one")
+    return find_model(name)
 
 
 def model_of_run(folder: RunFolder, checkpoint: int | str | None = None) -> ModelSource:

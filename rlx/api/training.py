@@ -11,17 +11,19 @@ import jax
 import yaml
 from etils import epath
 
-from rlx.api import parsing, problem, resuming, user_code
+from rlx.api import layering, parsing, resuming, user_code
 from rlx.api.catalog import ALGORITHMS
+from rlx.api.layering import Values
 from rlx.api.options import TrainOptions
 from rlx.api.setup import Setup, schemas, set_up
-from rlx.api.sources import model_of_run, open_model
+from rlx.api.sources import model_of_run, open_model, options_of_run
 from rlx.errors import RunFailed, UserError
-from rlx.models.source import ModelSource
+from rlx.models.architecture import SIZES
+from rlx.models.source import ModelSource, find_model
 from rlx.run import devices
 from rlx.run.checkpoints import Checkpoints
 from rlx.run.console import Display
-from rlx.run.folder import CHECKPOINTS, CONFIG, MODEL, RunFolder
+from rlx.run.folder import CONFIG, METRICS, MODEL, RunFolder
 from rlx.run.loop import Loop, Plan
 
 
@@ -33,7 +35,7 @@ class Run:
     summary: dict[str, Any]
 
     def __fspath__(self) -> str:
-        return str(self.path)
+        return str(self.path.resolve())
 
 
 def train(
@@ -55,25 +57,23 @@ def train(
         quiet: show no progress.
         options: those of `rlx train --help`, with underscores. `task`, `reward` and `optimizer` take objects.
     """
-    name = user_code.recorded(algorithm, ALGORITHMS)
-    from_file = parsing.read_config(config) if config is not None else {}
-    if (named := from_file.pop("algorithm", name)) != name:
-        raise UserError(f"{config} is for the algorithm {named}, not {name}")
-    given = problem.override(from_file, options)
     if resume and out is None:
         raise UserError("--resume needs --out, the folder of the run to carry on")
-    folder = RunFolder(out if out is not None else _unused_path(name))
+    folder = RunFolder(out if out is not None else _unused_path(user_code.recorded(algorithm, ALGORITHMS)))
     saved = resuming.saved_options(folder, resume)
-    resuming.require_same_code(folder, saved, name, given)
-    values = problem.override({key: value for key, value in saved.items() if key != "algorithm"}, given)
+    values = gather_options(algorithm, options, config, folder, saved)
     parsing.require_known(values, TrainOptions, *schemas(algorithm, values))
 
     devices.use_compilation_cache()
     with Display(quiet) as display:
-        carries_on = bool(Checkpoints(folder).steps())
-        model = model_of_run(folder) if carries_on else open_model(parsing.parse(TrainOptions, values).model)[0]
-        setup = set_up(algorithm, values, model, display)
-        resuming.require_same_options(folder, saved, setup.config)
+        if Checkpoints(folder).steps():
+            model = model_of_run(folder)
+            setup = set_up(algorithm, values, model, display)
+            resuming.require_same_options(folder, saved, setup.config)
+        else:
+            name = parsing.parse(TrainOptions, values).model
+            model = find_model(name) if name in SIZES else open_model(name)
+            setup = set_up(algorithm, values, model, display)
         with folder.claim():
             if not resume and folder.is_taken():
                 raise UserError(f"another process has just started a run in {folder.path}")
@@ -81,12 +81,35 @@ def train(
     return Run(folder.path, folder.read_summary())
 
 
+def gather_options(
+    algorithm: Any, options: Values, config: epath.PathLike | None, folder: RunFolder, saved: Values
+) -> dict[str, Any]:
+    """`options`, over the config file's, over those `saved` in the folder, over the problem of a run as model."""
+    name = user_code.recorded(algorithm, ALGORITHMS)
+    from_file = parsing.read_config(config) if config is not None else {}
+    if (named := from_file.pop("algorithm", name)) != name:
+        raise UserError(f"{config} is for the algorithm {named}, not {name}")
+    of_recipe = schemas(algorithm, {})[0].model_fields
+    is_whole = layering.is_resolved(from_file)
+    given = layering.inherit(from_file, options, of_recipe) if is_whole else layering.override(from_file, options)
+    earlier = {key: value for key, value in saved.items() if key != "algorithm"}
+    if saved and Checkpoints(folder).steps():
+        resuming.require_same_code(folder, saved, name, given)
+        return layering.override(earlier, given)
+    if saved or is_whole:
+        return layering.inherit(earlier, given, of_recipe)
+    model = parsing.parse(TrainOptions, {"model": given.get("model", "tiny")}).model
+    return layering.problem_of({} if model in SIZES else options_of_run(model), given)
+
+
 def _run(setup: Setup, model: ModelSource, folder: RunFolder, display: Display) -> None:
     checkpoints, config = Checkpoints(folder), setup.config
     if checkpoints.steps():
         resuming.require_same_inputs(folder, setup.facts, config["steps"])
-    elif folder.has(CHECKPOINTS):
-        (folder.path / CHECKPOINTS).rmtree()  # What an unfinished first save left.
+    else:
+        if folder.read_rows(METRICS):  # Someone has removed the checkpoints.
+            display.warn(f"there is no checkpoint, so the run starts again. Its results are in {folder.set_aside()}")
+        folder.clear()
     folder.write(CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
     folder.write(MODEL, model.to_json())
     device = jax.devices()[0].device_kind
@@ -97,7 +120,7 @@ def _run(setup: Setup, model: ModelSource, folder: RunFolder, display: Display) 
     display.note(f"training {config['model']} on {jax.device_count()} x {device} in {folder.path}")
     try:
         Loop(setup.learner, folder, plan, facts, display).run()
-    except UserError:
+    except (UserError, RunFailed):
         if not checkpoints.steps():  # Nothing was trained, so the corrected command may use the same folder.
             folder.clear()
         raise

@@ -1,6 +1,7 @@
 """A user's own recipe, task, reward or optimizer: finding it, naming it in config.yaml, and hashing it."""
 
 import dataclasses
+import dis
 import functools
 import hashlib
 import importlib.util
@@ -99,16 +100,24 @@ def _describe(thing: Any, seen: frozenset[int]) -> str:
         parts = (thing.co_code, thing.co_consts, thing.co_names)
     elif inspect.isfunction(thing):
         used = inspect.getclosurevars(thing)
-        helpers = [x for x in used.globals.values() if getattr(x, "__module__", None) == thing.__module__]
-        parts = (_source(thing), thing.__defaults__, *(used.nonlocals[n] for n in sorted(used.nonlocals)))
-        parts += tuple(sorted(helpers, key=name_of))
+        # Functions of other modules are libraries' code, which this does not follow.
+        nearby = {
+            k: x for k, x in used.globals.items() if getattr(x, "__module__", thing.__module__) == thing.__module__
+        }
+        parts = (_source(thing), thing.__defaults__, *_only_read(nearby | dict(used.nonlocals), thing))
     elif hasattr(thing, "__wrapped__"):
         parts = (thing.__wrapped__,)
     elif dataclasses.is_dataclass(thing) and not isinstance(thing, type):
         parts = tuple(getattr(thing, field.name) for field in dataclasses.fields(thing))
-    if callable(thing) and not inspect.isroutine(thing) and not type(thing).__module__.startswith("rlx."):
-        parts = (*parts, type(thing).__call__)
+    elif inspect.isfunction(call := inspect.getattr_static(type(thing), "__call__", None)):
+        parts = (call, *_only_read(getattr(thing, "__dict__", {}), call))
     return f"{type(thing).__name__}({','.join(_describe(part, seen | {id(thing)}) for part in parts)})"
+
+
+def _only_read(variables: Mapping[str, Any], function: Any) -> list[Any]:
+    """Without those that the function assigns to, such as a count of its calls."""
+    assigned = {step.argval for step in dis.get_instructions(function) if step.opname.startswith("STORE")}
+    return [variables[name] for name in sorted(variables) if name not in assigned]
 
 
 def _source(function: Any) -> Any:

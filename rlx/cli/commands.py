@@ -3,17 +3,20 @@
 import contextlib
 import dataclasses
 import inspect
+import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
-from rlx.api import catalog, parsing, problem, setup
+from rlx.api import catalog, layering, parsing, problem, setup
 from rlx.api.loading import load
 from rlx.api.options import EvalOptions, GenerationOptions, TrainOptions
-from rlx.api.training import train
+from rlx.api.sources import options_of_run
+from rlx.api.training import gather_options, train
 from rlx.cli.flags import Parser
 from rlx.online.recipe import Recipe
 from rlx.run.console import plain_console, printable, results_table
-from rlx.run.folder import CONFIG, RunFolder, strict_json
+from rlx.run.folder import RunFolder, strict_json
 
 
 def train_command(arguments: list[str]) -> None:
@@ -25,10 +28,10 @@ def train_command(arguments: list[str]) -> None:
     parser.add_argument("--quiet", action="store_true", help="Show no progress.")
     parser.add_options("training", TrainOptions)
     if arguments and not arguments[0].startswith("-"):
-        algorithm, early = arguments[0], _peek(arguments, "task", "data", "config", "out")
-        from_file = parsing.read_config(early["config"]) if "config" in early else {}
-        saved = _options_of_run(early.get("out")) if "--resume" in arguments else {}
-        values = problem.override(problem.override(saved, from_file), early)
+        algorithm, early = arguments[0], _peek(arguments, "task", "data", "model", "config", "out")
+        folder = RunFolder(early.pop("out", ""))
+        saved = options_of_run(str(folder.path)) if "--resume" in arguments else {}
+        values = gather_options(algorithm, early, early.pop("config", None), folder, saved)
         of_recipe, of_task = setup.schemas(algorithm, values)
         recipe_doc = inspect.getdoc(problem.factory(algorithm, "algorithm", catalog.ALGORITHMS, Recipe)) or ""
         parser.add_options("algorithm", of_recipe, recipe_doc.partition("\n")[0])
@@ -39,14 +42,15 @@ def train_command(arguments: list[str]) -> None:
 def eval_command(arguments: list[str]) -> None:
     parser = _model_parser("rlx eval MODEL [--task NAME | --data FILE] [options]")
     parser.add_options("evaluation", EvalOptions)
-    with contextlib.redirect_stdout(sys.stderr):  # A user's code may print.
-        values = problem.override(
-            _options_of_run(arguments[0] if arguments else None), _peek(arguments, "task", "data")
+    with _output_to_stderr():
+        known = vars(parser.parse_known_args(arguments)[0]) if {"-h", "--help"}.isdisjoint(arguments) else {}
+        spec = problem.task_spec(
+            layering.override(options_of_run(known.get("model", "")), _peek(arguments, "task", "data"))
         )
-        parser.add_options("task", problem.task_keywords(problem.task_spec(values), EvalOptions.model_fields))
+        parser.add_options("task", problem.task_keywords(spec, EvalOptions.model_fields))
     options = parser.read(arguments)
     as_json = options.pop("json", False)
-    with contextlib.redirect_stdout(sys.stderr):
+    with _output_to_stderr():
         results = load(options.pop("model"), options.pop("checkpoint", None)).evaluate(**options)
     if as_json:
         print(strict_json(results))
@@ -95,5 +99,15 @@ def _peek(arguments: list[str], *names: str) -> dict[str, Any]:
     return vars(parser.parse_known_args(arguments)[0])
 
 
-def _options_of_run(path: str | None) -> dict[str, Any]:
-    return parsing.read_config(RunFolder(path).path / CONFIG) if path and RunFolder(path).has(CONFIG) else {}
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """Keeps what a user's code prints, or a program that it starts, out of the results."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)

@@ -25,6 +25,10 @@ def name_of(function: Any) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
+def columns_of(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row))
+
+
 @dataclasses.dataclass(frozen=True)
 class Rewards:
     """K components. A completion is correct when the one called `correct_name` gives it 1 or more."""
@@ -58,7 +62,7 @@ class Rewards:
         token_ids: Sequence[list[int]],
     ) -> np.ndarray:
         """`[N, K]` for N completions with the data row of each, NaN where a function returned None."""
-        keywords = {name: [row[name] for row in rows] for name in rows[0]}
+        keywords = {name: [row.get(name) for row in rows] for name in columns_of(rows)}
         keywords["prompts"] = keywords.pop("prompt")
         keywords["completion_ids"] = list(token_ids)
         keywords["completions"] = [
@@ -97,5 +101,5 @@ def _call(function: RewardFunction, keywords: dict[str, list[Any]], places: Sequ
     if len(scores) != len(places):
         raise UserError(f"the reward {name} returned {len(scores)} values for {len(places)} completions")
     if np.isinf(scores).any():
-        raise UserError(f"the reward {name} returned an infinite value for {places[np.isinf(scores).argmax()]}")
+        raise UserError(f"the reward {name} returned an infinite value for {places[int(np.isinf(scores).argmax())]}")
     return scores

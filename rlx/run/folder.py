@@ -1,6 +1,7 @@
 """A run folder's files. Each is replaced whole or appended to, so a kill at any moment leaves it readable."""
 
 import contextlib
+import itertools
 import json
 import math
 from collections.abc import Iterator, Sequence
@@ -47,6 +48,14 @@ class RunFolder:
         """Removes what a run that has no checkpoint wrote, and nothing else."""
         for name in filter(self.has, _CONTENTS):
             (self.path / name).rmtree() if name == CHECKPOINTS else (self.path / name).unlink()
+
+    def set_aside(self) -> epath.Path:
+        """Moves a run's files into a new folder inside its own."""
+        aside = next(path for n in itertools.count(1) if not (path := self.path / f"earlier-{n}").exists())
+        aside.mkdir()
+        for name in filter(self.has, _CONTENTS):
+            (self.path / name).rename(aside / name)
+        return aside
 
     def write(self, name: str, content: str | bytes) -> None:
         draft = self.path / f".{name}.draft"

@@ -62,17 +62,24 @@ class WarmStart:
             report("warm start", step, self.steps, {"loss": float(loss)})
         return state[0]
 
+    def share_cut_short(self) -> float:
+        """Of a sample of the demonstrations, those that lose their ending to the length limit."""
+        return float(np.mean([len(ids) > self.max_new_tokens for ids in self._demonstrations(0, 0)[1]]))
+
     def _loss(self, params: Params, prompts: Any, tokens: jax.Array, weights: jax.Array) -> jax.Array:
         logprobs = completion_logprobs(self.network.bind(params), prompts, tokens[:, None])[:, 0]
         return -jnp.sum(weights * logprobs)
 
-    def _batch(self, seed: int, step: int) -> Any:
+    def _demonstrations(self, seed: int, step: int) -> tuple[np.ndarray, list[list[int]]]:
         indices = self.prompts.draw(seed, step * BATCH_ROWS, BATCH_ROWS)
         rng = np.random.default_rng([seed, step, 1])
         answers = [self.demonstrate(self.prompts.rows[index], rng) for index in indices]
+        return indices, [[*ids, *self.tokenizer.end_ids[:1]] for ids in self.tokenizer.encode(answers, as_prompt=False)]
+
+    def _batch(self, seed: int, step: int) -> Any:
+        indices, answers = self._demonstrations(seed, step)
         tokens = np.zeros((BATCH_ROWS, self.max_new_tokens), np.int32)
         mask = np.zeros(tokens.shape, bool)
-        for row, ids in enumerate(self.tokenizer.encode(answers, as_prompt=False)):
-            ids = [*ids, *self.tokenizer.end_ids[:1]][: self.max_new_tokens]
-            tokens[row, : len(ids)], mask[row, : len(ids)] = ids, True
+        for row, ids in enumerate(answers):
+            tokens[row, : len(ids)], mask[row, : len(ids)] = ids[: self.max_new_tokens], True
         return self.prompts.encode(indices), tokens, mask

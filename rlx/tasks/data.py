@@ -9,6 +9,7 @@ from etils import epath
 
 from rlx.errors import UserError
 from rlx.rewards.built_in import numeric_match
+from rlx.rewards.components import columns_of
 from rlx.tasks.task import Row, Task, hold_out
 
 _PROMPT_COLUMNS = ("prompt", "question")
@@ -51,7 +52,7 @@ def read_rows(path: str) -> Sequence[Row]:
     rows = [_parse(line, f"{path} line {number}") for number, line in enumerate(lines, 1) if line.strip()]
     if not rows:
         raise UserError(f"{path} has no rows")
-    for column in dict.fromkeys(name for row in rows for name in row):
+    for column in columns_of(rows):
         for row in rows:
             row.setdefault(column, None)
     return rows

@@ -25,7 +25,7 @@ def grid(difficulty: Annotated[int, Field(ge=3, le=9)] = 5, corruption: Corrupti
     is row 0, column 0, and the goal is row 1, column 4. `DDRRRUR` is one of several right answers.
     """
     side = difficulty
-    cells = list(itertools.product(range(side), repeat=2))
+    cells = list(itertools.product(range(side), range(side)))
     distances = np.full((side,) * 5, -1, np.int32)  # [door, goal row, goal column, row, column]
     rows = []
     for door in range(side):

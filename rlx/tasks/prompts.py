@@ -37,6 +37,9 @@ class PromptFormat:
             return tokenizer.render_chat(messages)
         return "\n\n".join(message["content"] for message in messages)
 
+    def unknown_fields(self, row: Row) -> list[str]:
+        return [name for name in re.findall(r"(?<!\w)\{(\w+)\}", self.template or "") if name not in row]
+
     def _fill(self, row: Row) -> str:
         if self.template is None:
             return row["prompt"]

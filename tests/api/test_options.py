@@ -19,6 +19,7 @@ from rlx.run.checkpoints import Checkpoints
 from rlx.run.console import Display
 from rlx.run.folder import RunFolder
 
+OTHER_DTYPE = "bfloat16" if jax.default_backend() == "cpu" else "float32"
 CHAT_MODEL = str(Path(__file__).parents[1] / "models" / "fixtures" / "llama")
 
 
@@ -27,12 +28,12 @@ def byte_sum(completion_ids, **_):
 
 
 def setup_of(**options):
-    return set_up("grpo", options, open_model(options.get("model", "tiny"))[0], Display(quiet=True))
+    return set_up("grpo", options, open_model(options.get("model", "tiny")), Display(quiet=True))
 
 
 # Options that are numbers in the compiled step. Each is changed alone, in a member of its own.
 BASE = {"lr": 0.01, "lr_schedule": "linear", "schedule_steps": 4, "top_p": 0.99, "epochs": 2, "reward": byte_sum}
-BASE |= {"warm_start_steps": 0, "prompts_per_step": 2, "group_size": 4, "max_new_tokens": 3}
+BASE |= {"dtype": "float32", "warm_start_steps": 0, "prompts_per_step": 2, "group_size": 4, "max_new_tokens": 3}
 TRACED = {"seed": 1, "lr": 0.02, "schedule_steps": 3, "warmup_steps": 2, "weight_decay": 0.5, "max_grad_norm": 1e-6}
 TRACED |= {"temperature": 0.5, "top_p": 0.2, "kl_coef": 9.0, "clip_low": 0.9, "clip_high": 9.0, "reward_weights": -1}
 
@@ -88,7 +89,7 @@ def run(tmp_path_factory):
         max_new_tokens=4,
         max_prompt_tokens=20,
         stop="1!",
-        warm_start_steps=6,
+        warm_start_steps=15,
         dtype="bfloat16",
         eval_every=3,
         eval_samples=3,
@@ -122,17 +123,14 @@ MARKS = {
     "epochs": lambda run: run.updates == 5 * 3 * 2,
     "max_new_tokens": lambda run: max(map(len, run.step.ids)) == 4,
     "max_prompt_tokens": lambda run: run.summary["data"]["train"]["too_long"] == 1,
-    "stop": lambda run: all(
-        ids[-2:] == list(b"1!") for ids, t in zip(run.step.ids, run.step.texts, strict=True) if "1!" in t
-    ),
+    "stop": lambda run: run.evaluation.ids[3] == list(b"1!"),  # The first prompt's greedy completion.
     "warm_start_steps": lambda run: run.evaluation.texts[3] == "1!",
-    "dtype": lambda run: run.metrics["sampling/sampling_logp_difference/mean"].max() > 1e-5,
     "eval_every": lambda run: run.metrics.dropna(subset="eval/pass@1")["step"].tolist() == [3],
     "eval_samples": lambda run: len(run.evaluation.prompts) == 2 * (3 + 1) and "pass@3" in run.summary["final"],
     "eval_prompts": lambda run: run.summary["final"]["n"] == 2,
     "checkpoint_every": lambda run: 4 in run.saved,
     "keep_checkpoints": lambda run: run.saved == [4, 5],
-    "lr_schedule": lambda run: run.metrics["learning_rate"][1] == pytest.approx(1e-4 * 0.904508, rel=1e-4),
+    "lr_schedule": lambda run: run.metrics["learning_rate"][1] == pytest.approx(5e-4 * 0.904508, rel=1e-4),
 }
 
 
@@ -160,6 +158,7 @@ PARTS = {
     "model": ("small", lambda learner: learner.updater.network.architecture.layers == 4),
     "system_prompt": ("Walk.", lambda learner: first_prompt(learner).startswith("Walk.\n\n")),
     "prompt_template": ("<{prompt}>", lambda learner: first_prompt(learner).endswith("=>")),
+    "dtype": (OTHER_DTYPE, lambda learner: learner.updater.network.dtype == OTHER_DTYPE),
     "ddof": (1, lambda learner: learner.settings[0].recipe.advantages.ddof == 1),
     "optimizer": (optax.sgd(1.0), lambda learner: not jax.tree.leaves(learner.shapes()[1].optimizer)),
     "warm_start_lr": (0.5, lambda learner: learner.warm_start.lr == 0.5),
@@ -183,8 +182,7 @@ def test_an_option_chooses_its_part(default_learner, name):
 def test_a_chat_template_is_used_unless_chat_is_off():
     with_chat, without = (first_prompt(setup_of(model=CHAT_MODEL, chat=chat).learner) for chat in (None, False))
     assert without == TASKS["grid"]().train[0]["prompt"]
-    assert without in with_chat
-    assert "user" in with_chat
+    assert with_chat == f"U: {without}\nA:"
 
 
 def test_defaults_belong_to_the_model():

@@ -82,7 +82,18 @@ def test_evaluation_scores_every_row_once_whatever_the_batches(tmp_path, monkeyp
     assert drawn[:10] == drawn[10:]
 
 
-def test_the_hash_of_an_object_follows_its_code_and_constants():
+OFFSET = 0
+
+
+class Scaled:
+    def __init__(self, scale):
+        self.scale = scale
+
+    def __call__(self, completions):
+        return [self.scale + OFFSET]
+
+
+def test_the_hash_of_an_object_follows_its_code_and_constants(monkeypatch):
     def reward_with(bonus):
         calls = []
 
@@ -97,4 +108,8 @@ def test_the_hash_of_an_object_follows_its_code_and_constants():
     hashes = [user_code.code_hash(function, {}) for function in (reward_with(1), used, reward_with(2), reward_with)]
     assert hashes[0] == hashes[1]
     assert len(set(hashes)) == 3
+    assert user_code.code_hash(Scaled(1), {}) != user_code.code_hash(Scaled(2), {})
+    before = user_code.code_hash(Scaled(1), {})
+    monkeypatch.setitem(globals(), "OFFSET", 1)
+    assert user_code.code_hash(Scaled(1), {}) != before
     assert user_code.code_hash(rlx.recipes.grpo(0.1), {}) != user_code.code_hash(rlx.recipes.grpo(0.2), {})

@@ -10,13 +10,13 @@ from rlx.cli import main
 
 
 @pytest.fixture
-def rlx_command(capsys, tmp_path, monkeypatch):
+def rlx_command(capfd, tmp_path, monkeypatch):
     """Runs `rlx ...` in this process, from an empty folder."""
     monkeypatch.chdir(tmp_path)
 
     def command(*arguments):
         status = main([str(argument) for argument in arguments])
-        captured = capsys.readouterr()
+        captured = capfd.readouterr()
         return SimpleNamespace(status=status, out=captured.out, err=captured.err)
 
     return command

@@ -91,8 +91,8 @@ def test_list_names_what_there_is(rlx_command):
     assert "grpo" in names["algorithms"]
 
 
-def test_help_includes_the_algorithms_and_the_tasks_own_options(rlx_command, capsys):
+def test_help_includes_the_algorithms_and_the_tasks_own_options(rlx_command, capfd):
     with pytest.raises(SystemExit, match="0"):
         rlx_command("train", "grpo", "--help")
-    text = capsys.readouterr().out
+    text = capfd.readouterr().out
     assert all(flag in text for flag in ("--steps", "--kl-coef", "--difficulty"))

@@ -23,6 +23,7 @@ def byte_sum(completion_ids, **_):
     global calls
     calls += 1
     print("a user's debugging")
+    os.system("echo and a child's")
     if str(calls) == os.environ.get("SIGTERM_AT_CALL"):
         os.kill(os.getpid(), signal.SIGTERM)
     return [sum(ids) % 7 for ids in completion_ids]
@@ -63,20 +64,20 @@ def test_a_killed_run_resumes_bit_for_bit(rlx_command, rlx_process, metrics_of, 
     np.testing.assert_allclose(drawn["logprobs"], logprobs[np.arange(len(logits)), drawn["token_ids"]], atol=1e-4)
 
 
-def test_devices_and_microbatches_change_nothing(rlx_process, metrics_of, tmp_path):
+def test_devices_and_microbatches_change_nothing(rlx_command, rlx_process, metrics_of):
     """Minibatches of three groups, which neither four devices nor two microbatches divide."""
-    command = [*SMALL_GRID, "--minibatches", 2, "--resume"]
+    Path("reward.py").write_text("import rlx\nbyte_sum = rlx.Verifier(lambda prompt, answer: answer.sum() % 7)")
+    command = [*SMALL_GRID, "--reward", "reward.py:byte_sum", "--warm-start-steps", 0, "--minibatches", 2, "--resume"]
 
-    def train(out, devices, *more):
-        process = rlx_process(*command, "--out", out, *more, JAX_NUM_CPU_DEVICES=str(devices), JAX_PLATFORMS="cpu")
-        assert process.wait() == 0
-        assert summary_of(tmp_path / out)["device_count"] == devices
+    def on_devices(count, *arguments):
+        return rlx_process(*arguments, JAX_NUM_CPU_DEVICES=str(count), JAX_PLATFORMS="cpu").wait()
 
-    train("one", 1, "--steps", 4, "--microbatches", 2)
-    train("many", 4, "--steps", 2)
-    assert rlx.load(tmp_path / "many").logits([1]).shape == (1, 257)
-    train("many", 2, "--steps", 4)
-    assert any(row["frac_reward_zero_std"] < 1 for row in metrics_of("one"))
+    assert on_devices(4, *command, "--out", "many", "--steps", 3) == 0
+    assert summary_of("many")["device_count"] == 4
+    assert on_devices(2, "sample", "many", "0", "--max-new-tokens", 1) == 0
+    for out in ("many", "one"):
+        assert rlx_command(*command, "--out", out, "--steps", 4, "--microbatches", 2).status == 0
+    assert summary_of("many")["start"] == pytest.approx(summary_of("one")["start"])
     for one, many in zip(metrics_of("one"), metrics_of("many"), strict=True):
         assert many == pytest.approx(one, rel=2e-3, abs=1e-5)
 
@@ -118,13 +119,14 @@ def test_a_run_on_a_users_data_and_reward(rlx_command, rlx_process, metrics_of):
     assert before == {path: path.read_bytes() for path in Path("stopped").rglob("*") if path.is_file()}
 
 
-def test_tied_groups_draw_a_warning_and_divergence_stops_the_run(rlx_command):
+def test_tied_groups_draw_a_warning(rlx_command):
     result = rlx_command(*SMALL_GRID[:-1], "--warm-start-steps", 0, "--steps", 5, "--out", "tied")
     assert result.status == 0
     assert "every group is tied" in result.err
     assert "training 1/5  reward" in result.err
 
-    result = rlx_command(*SMALL_GRID, "--lr", 1e30, "--steps", 9, "--out", "diverged")
-    assert result.status == 1
-    assert "not finite" in result.err
+
+def test_a_run_that_diverges_fails_and_keeps_a_good_checkpoint(rlx_command):
+    result = rlx_command(*SMALL_GRID, "--warm-start-steps", 0, "--lr", 1e30, "--weight-decay", 1, "--out", "diverged")
+    assert (result.status, "not finite" in result.err) == (1, True)
     assert np.isfinite(rlx.load("diverged").logits([1])).all()

@@ -1,0 +1,55 @@
+"""How options from flags, files and earlier runs combine. None always means "not set"."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from rlx.api import problem, user_code
+from rlx.api.catalog import TASKS
+from rlx.api.options import ADAMW_OPTIONS, ScoringOptions, TrainOptions
+
+Values = Mapping[str, Any]
+
+# A run's config.yaml holds defaults that were worked out from these, and that go stale with them.
+_OF_REWARD = {"reward_weights", "correct_reward"}
+_OF_DIFFICULTY = {"max_new_tokens", "max_prompt_tokens", "microbatches", "gradient_checkpointing"}
+_OF_TASK = {"reward", "warm_start_steps", "warm_start_lr", *_OF_REWARD, *_OF_DIFFICULTY}
+_OF_MODEL = {"lr", "chat", "warm_start_steps", "warm_start_lr", "microbatches", "gradient_checkpointing"}
+
+
+def override(lower: Values, upper: Values) -> dict[str, Any]:
+    """A task and a data file replace each other."""
+    lower, upper = ({name: value for name, value in layer.items() if value is not None} for layer in (lower, upper))
+    replaced = ["task"] if "data" in upper else ["data", "eval_data"] if "task" in upper else []
+    return {name: value for name, value in lower.items() if name not in replaced} | upper
+
+
+def is_resolved(options: Values) -> bool:
+    """Whether a run wrote these options, and not a person."""
+    return all(name in options or name in ADAMW_OPTIONS for name in TrainOptions.model_fields)
+
+
+def inherit(run: Values, given: Values, recipe_keywords: Collection[str] = ()) -> dict[str, Any]:
+    """`given` over a run's options, less those that followed from something that `given` changes."""
+    given = override({}, given)
+    spec = problem.task_spec(override(run, given))
+
+    def changes(name: str) -> bool:
+        values = (value if isinstance(value, list) else [value] for value in (given.get(name), run.get(name)))
+        now, before = ([user_code.recorded(str(item), {}) for item in items] for items in values)
+        return name in given and now != before
+
+    stale: set[str] = set()
+    if run and (spec and user_code.recorded(spec, TASKS)) != run.get("task"):
+        stale |= _OF_TASK | (run.keys() - TrainOptions.model_fields.keys() - set(recipe_keywords))
+    if any(map(changes, problem.task_keywords(spec, ()).model_fields)):
+        stale |= _OF_DIFFICULTY
+    stale |= (_OF_REWARD if changes("reward") else set()) | (_OF_MODEL if changes("model") else set())
+    return override({name: value for name, value in run.items() if name not in stale}, given)
+
+
+def problem_of(run: Values, given: Values) -> dict[str, Any]:
+    """`given` over what a run's weights take to a new run: the task or data, rewards and prompt format."""
+    values = inherit(run, given)
+    keywords = problem.task_keywords(problem.task_spec(values), ()).model_fields
+    names = {*ScoringOptions.model_fields, *keywords, "eval_data", "reward_weights"} - {"seed", "dtype"}
+    return {name: value for name, value in values.items() if name in names or name in given}

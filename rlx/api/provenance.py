@@ -1,0 +1,74 @@
+"""What a run records about where it came from: config.yaml, and hashes of its code and data."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pydantic_core
+from etils import epath
+
+from rlx.api import problem, user_code
+from rlx.api.catalog import ALGORITHMS, TASKS
+from rlx.api.options import ADAMW_OPTIONS, Options
+from rlx.models.architecture import SIZES
+from rlx.rewards.built_in import REWARDS
+from rlx.tasks.prompts import PromptSet
+from rlx.tasks.task import Row, Task, prompt_key
+
+_KNOWN: dict[str, Mapping[str, Any]] = {"algorithm": ALGORITHMS, "task": TASKS, "optimizer": {}}
+
+
+def plain(keywords: Options) -> dict[str, Any]:
+    """A recipe's or task's keywords as YAML gives them back. Objects, such as functions, are left out."""
+    found = {}
+    for name, value in keywords:
+        with contextlib.suppress(pydantic_core.PydanticSerializationError):
+            found[name] = pydantic_core.to_jsonable_python(value)
+    return found
+
+
+def as_config(resolved: Mapping[str, Any], task: Task) -> dict[str, Any]:
+    """Resolved options with names in place of objects, and paths that work from any directory."""
+    config = dict(resolved)
+    config |= {key: user_code.recorded(config[key], known) for key, known in _KNOWN.items() if config[key] is not None}
+    config |= {key: _absolute(config[key]) for key in ("model", "data", "eval_data")}
+    config["reward"] = [user_code.recorded(reward, problem.reward_names(task)) for reward in config["reward"]]
+    return {key: value for key, value in config.items() if not (config["optimizer"] and key in ADAMW_OPTIONS)}
+
+
+def code_hashes(resolved: Mapping[str, Any], task: Task, reward_names: Sequence[str]) -> dict[str, str]:
+    hashes = {key: user_code.code_hash(resolved[key], known) for key, known in _KNOWN.items() if resolved[key]}
+    of_task = problem.reward_names(task)
+    own = REWARDS if hashes.get("task") else of_task  # Those that are rlx's own code.
+    for name, reward in zip(reward_names, resolved["reward"], strict=True):
+        hashes[f"reward {name}"] = user_code.code_hash(
+            of_task.get(reward, reward) if isinstance(reward, str) else reward, own
+        )
+    return {name: digest for name, digest in hashes.items() if digest}
+
+
+def data_facts(train: PromptSet, held_out: PromptSet) -> dict[str, Any]:
+    trained_on = set(map(prompt_key, train.rows))
+    facts = {
+        name: {"rows": len(prompts), "too_long": prompts.skipped, "hash": _hash(prompts.rows)}
+        for name, prompts in (("train", train), ("held_out", held_out))
+    }
+    return {**facts, "held_out_in_train": sum(prompt_key(row) in trained_on for row in held_out.rows)}
+
+
+def _hash(rows: Sequence[Row]) -> str:
+    digest = hashlib.sha256()
+    for row in rows:
+        digest.update(json.dumps(dict(row), sort_keys=True, default=_plain).encode())
+    return digest.hexdigest()
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else type(value).__name__
+
+
+def _absolute(name: str | None) -> str | None:
+    """Built-in sizes and Hugging Face ids stay as they are."""
+    return str(epath.Path(name).resolve()) if name and name not in SIZES and epath.Path(name).exists() else name

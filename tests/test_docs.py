@@ -1,0 +1,34 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from rlx.api.options import EvalOptions, TrainOptions
+from rlx.api.parsing import flag
+from rlx.api.setup import schemas
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "BUILD.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_the_options_page_has_every_option_and_no_other():
+    options = {
+        flag(name) for schema in (TrainOptions, EvalOptions, *schemas("grpo", {})) for name in schema.model_fields
+    }
+    of_commands = {"--out", "--config", "--resume", "--quiet", "--json", "--checkpoint"}
+    assert set(re.findall(r"`(--(?!no-)[a-z-]+)", (ROOT / "docs/options.md").read_text())) == options | of_commands
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.learning
+def test_the_readmes_python_runs_as_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    names = {}
+    exec(example, names)
+    assert names["run"].summary["final"]["pass@1"] > names["run"].summary["start"]["pass@1"]
