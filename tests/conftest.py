@@ -1,8 +1,11 @@
 """Nearly all of the suite's time is compilation, so tests compile unoptimised and share a cache."""
 
+import dataclasses
 import os
 
 import pytest
+
+from rlx.models.architecture import SIZES
 
 # For this process and the commands it starts. JAX reads them when it is imported.
 FAST_COMPILATION = {
@@ -21,6 +24,14 @@ def compilation_cache(tmp_path_factory, worker_id):
     shared = str((base if worker_id == "master" else base.parent) / "compiled")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = shared
     jax.config.update("jax_compilation_cache_dir", shared)
+
+
+@pytest.fixture(scope="module")
+def one_layer():
+    """Makes `tiny` one layer deep, which nearly halves the compiling in a test of something else."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(SIZES, "tiny", dataclasses.replace(SIZES["tiny"], layers=1))
+        yield
 
 
 @pytest.fixture

@@ -87,7 +87,7 @@ class TrainOptions(ScoringOptions):
     epochs: Size = 1
     """Passes over each rollout."""
     lr: NonNegativeFloat | None = None
-    """AdamW's peak learning rate. Default: 5e-4 for a built-in model, 1e-5 below 1B weights, else 1e-6."""
+    """AdamW's peak learning rate. Default: 2e-4 for a built-in model, 1e-5 below 1B weights, else 1e-6."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls after the warm-up. Linear and cosine reach 0 at --schedule-steps."""
     schedule_steps: Count | None = None

@@ -18,7 +18,7 @@ from rlx.tasks.task import Row, Task, hold_out
 _OPERATORS = "+-*"
 
 
-def countdown(difficulty: Annotated[int, Field(ge=2, le=4)] = 3, corruption: Corruption = 0.3) -> Task:
+def countdown(difficulty: Annotated[int, Field(ge=2, le=4)] = 3, corruption: Corruption = 0.6) -> Task:
     """Reach a target below 100 with + - * and each given digit once. The difficulty is how many digits.
 
     In `237>13=` the digits are 2, 3 and 7 and the target is 13. `2*3+7` and `7+3*2` are both right.
@@ -51,7 +51,7 @@ def countdown(difficulty: Annotated[int, Field(ge=2, le=4)] = 3, corruption: Cor
 
     rows = [{"prompt": prompt} for prompt in solutions]
     demonstrate = corrupting(solve, _OPERATORS, corruption)
-    defaults = {"max_new_tokens": 2 * count, "warm_start_steps": 2000}
+    defaults = {"max_new_tokens": 2 * count, "warm_start_steps": 3000}
     return Task(*hold_out(rows, share=0.2), [reaches_target], demonstrate, defaults)
 
 

@@ -79,7 +79,7 @@ def _parse(line: str, place: str) -> FileRow:
     row.place = place
     column = next((name for name in _PROMPT_COLUMNS if row.get(name) is not None), None)
     if column is None:
-        raise UserError(f"{place} has no 'prompt' or 'question', only: {', '.join(row)}")
+        raise UserError(f"{place} has no value for 'prompt' or 'question'. Its columns are: {', '.join(row)}")
     row["prompt"] = row[column]
     return row
 

@@ -19,6 +19,8 @@ from rlx.run.checkpoints import Checkpoints
 from rlx.run.console import Display
 from rlx.run.folder import RunFolder
 
+pytestmark = pytest.mark.usefixtures("one_layer")
+
 OTHER_DTYPE = "bfloat16" if jax.default_backend() == "cpu" else "float32"
 CHAT_MODEL = str(Path(__file__).parents[1] / "models" / "fixtures" / "llama")
 
@@ -89,6 +91,7 @@ def run(tmp_path_factory):
         max_new_tokens=4,
         max_prompt_tokens=20,
         stop="1!",
+        prompt_template="{prompt}=",
         warm_start_steps=15,
         dtype="bfloat16",
         eval_every=3,
@@ -130,7 +133,7 @@ MARKS = {
     "eval_prompts": lambda run: run.summary["final"]["n"] == 2,
     "checkpoint_every": lambda run: 4 in run.saved,
     "keep_checkpoints": lambda run: run.saved == [4, 5],
-    "lr_schedule": lambda run: run.metrics["learning_rate"][1] == pytest.approx(5e-4 * 0.904508, rel=1e-4),
+    "lr_schedule": lambda run: run.metrics["learning_rate"][1] == pytest.approx(2e-4 * 0.904508, rel=1e-4),
 }
 
 

@@ -15,6 +15,8 @@ from rlx.online.stopping import Stopping
 from rlx.online.update import Updater
 from rlx.rewards.components import Rewards
 
+pytestmark = pytest.mark.usefixtures("one_layer")
+
 LLAMA = Path(__file__).parents[1] / "models" / "fixtures" / "llama"
 
 

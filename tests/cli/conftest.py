@@ -8,9 +8,16 @@ import pytest
 
 from rlx.cli import main
 
+MAIN_WITH_ONE_LAYER = """
+import dataclasses, runpy
+from rlx.models.architecture import SIZES
+SIZES["tiny"] = dataclasses.replace(SIZES["tiny"], layers=1)
+runpy.run_module("rlx")
+"""
+
 
 @pytest.fixture
-def rlx_command(capfd, tmp_path, monkeypatch):
+def rlx_command(one_layer, capfd, tmp_path, monkeypatch):
     """Runs `rlx ...` in this process, from an empty folder."""
     monkeypatch.chdir(tmp_path)
 
@@ -28,7 +35,7 @@ def rlx_process(tmp_path):
     started = []
 
     def start(*arguments, **environment):
-        command = [sys.executable, "-m", "rlx", *map(str, arguments)]
+        command = [sys.executable, "-c", MAIN_WITH_ONE_LAYER, *map(str, arguments)]
         started.append(subprocess.Popen(command, cwd=tmp_path, env=os.environ | environment))
         return started[-1]
 

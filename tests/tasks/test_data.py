@@ -41,7 +41,7 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, saved):
     ("content", "message"),
     [
         (CLEAN + '{"prompt": "3+', "line 3 is not valid JSON"),
-        (CLEAN + '{"text": "3+3"}', "line 3 has no 'prompt' or 'question', only: text"),
+        (CLEAN + '{"text": "3+3"}', "line 3 has no value for 'prompt' or 'question'. Its columns are: text"),
         (CLEAN + "[1]", "line 3 is not a JSON object"),
         (CLEAN + '{"prompt": "\\ud83d"}', "line 3"),
         ("\n\n", "has no rows"),
