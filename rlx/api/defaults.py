@@ -15,10 +15,10 @@ from rlx.models.source import ModelSource
 from rlx.run import devices
 from rlx.tasks.task import Task
 
-_BUILT_IN = {"steps": 500, "prompts_per_step": 16, "lr": 2e-4, "eval_samples": 8}
+_BUILT_IN = {"steps": 300, "prompts_per_step": 16, "lr": 1.5e-4, "eval_samples": 8}
 _PRETRAINED = {"steps": 100, "prompts_per_step": 4, "lr": 1e-5, "eval_samples": 2, "eval_prompts": 64}
 _LARGE = {**_PRETRAINED, "lr": 1e-6}  # The papers' rate, at which a small model hardly moves.
-_WARM_START_STEPS, _WARM_START_LR = 1000, 3e-3
+_WARM_START_STEPS, _WARM_START_LR = 1800, 3e-3
 _CPU_CACHE_FRIENDLY_BYTES = 96 * 2**20
 
 

@@ -77,7 +77,7 @@ class TrainOptions(ScoringOptions):
     reward_weights: Annotated[list[float] | None, OneOrMore] = None
     """The weight of each reward in the total. Default: 1 each."""
     steps: Count | None = None
-    """Rollouts to train on. Default: 500 for a built-in model, 100 for a pretrained one."""
+    """Rollouts to train on. Default: 300 for a built-in model, 100 for a pretrained one."""
     prompts_per_step: Size | None = None
     """Prompts in a rollout. Default: 16 for a built-in model, 4 for a pretrained one."""
     group_size: Size = 8
@@ -87,7 +87,7 @@ class TrainOptions(ScoringOptions):
     epochs: Size = 1
     """Passes over each rollout."""
     lr: NonNegativeFloat | None = None
-    """AdamW's peak learning rate. Default: 2e-4 for a built-in model, 1e-5 below 1B weights, else 1e-6."""
+    """AdamW's peak learning rate. Default: 1.5e-4 for a built-in model, 1e-5 below 1B weights, else 1e-6."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls after the warm-up. Linear and cosine reach 0 at --schedule-steps."""
     schedule_steps: Count | None = None
@@ -101,7 +101,7 @@ class TrainOptions(ScoringOptions):
     optimizer: Any = None
     """An optax optimizer in place of AdamW, its rate, schedule and decay: an object, or FILE.py:NAME."""
     warm_start_steps: Count | None = None
-    """Supervised steps of 64 demonstrations before RL. Default: 1000 for random weights on a task, else 0."""
+    """Supervised steps of 64 demonstrations before RL. Default: the task's for random weights, else 0."""
     warm_start_lr: NonNegativeFloat | None = None
     """The warm start's peak learning rate. Default: 3e-3 for random weights, else --lr."""
     microbatches: Size | None = None

@@ -18,7 +18,7 @@ from rlx.tasks.task import Row, Task, hold_out
 _OPERATORS = "+-*"
 
 
-def countdown(difficulty: Annotated[int, Field(ge=2, le=4)] = 3, corruption: Corruption = 0.6) -> Task:
+def countdown(difficulty: Annotated[int, Field(ge=2, le=4)] = 3, corruption: Corruption = 0.5) -> Task:
     """Reach a target below 100 with + - * and each given digit once. The difficulty is how many digits.
 
     In `237>13=` the digits are 2, 3 and 7 and the target is 13. `2*3+7` and `7+3*2` are both right.

@@ -13,14 +13,16 @@ Demonstrate = Callable[[Row, np.random.Generator], str]
 
 
 def corrupting(solve: Demonstrate, symbols: str, share: float) -> Demonstrate:
-    """`solve`, except that in `share` of its answers one of `symbols` is swapped for another."""
+    """`solve`, except that in `share` of its answers the last of `symbols` is swapped for another.
+
+    A mistake at the end leaves the rest of the answer consistent, which a small model learns much faster from.
+    """
 
     def demonstrate(row: Row, rng: np.random.Generator) -> str:
         answer = solve(row, rng)
         if rng.random() >= share:
             return answer
-        places = [at for at, symbol in enumerate(answer) if symbol in symbols]
-        at = places[rng.integers(len(places))]
+        at = max(map(answer.rfind, symbols))
         others = symbols.replace(answer[at], "")
         return answer[:at] + others[rng.integers(len(others))] + answer[at + 1 :]
 

@@ -18,7 +18,7 @@ _MOVES = {"U": (-1, 0), "D": (1, 0), "L": (0, -1), "R": (0, 1)}
 Cell = tuple[int, int]
 
 
-def grid(difficulty: Annotated[int, Field(ge=3, le=9)] = 5, corruption: Corruption = 0.6) -> Task:
+def grid(difficulty: Annotated[int, Field(ge=3, le=9)] = 5, corruption: Corruption = 0.5) -> Task:
     """Find a shortest path on a square grid whose side is the difficulty.
 
     A wall fills the middle column but for one door. In `2|00>14=` the door is in row 2, the start

@@ -15,14 +15,15 @@ _DIGITS = "0123456789"
 _DRAWS = 8192
 
 
-def sort(difficulty: Annotated[int, Field(ge=2, le=256)] = 16, corruption: Corruption = 0.6) -> Task:
+def sort(difficulty: Annotated[int, Field(ge=2, le=256)] = 16, corruption: Corruption = 0.5) -> Task:
     """Sort from one digit up to as many as the difficulty. The answer to `3103=` is `0133`."""
     rng = np.random.default_rng(0)  # The problems are the task's, and do not change with a run's seed.
     lengths = rng.integers(1, difficulty + 1, _DRAWS)
     prompts = dict.fromkeys("".join(map(str, rng.integers(10, size=length))) + "=" for length in lengths)
     rows = [{"prompt": prompt} for prompt in prompts]
     demonstrate = corrupting(_solve, _DIGITS, corruption)
-    return Task(*hold_out(rows, share=0.2), [sorted_digits], demonstrate, {"max_new_tokens": difficulty + 1})
+    defaults = {"max_new_tokens": difficulty + 1, "warm_start_steps": 500}
+    return Task(*hold_out(rows, share=0.2), [sorted_digits], demonstrate, defaults)
 
 
 @Verifier

@@ -133,7 +133,7 @@ MARKS = {
     "eval_prompts": lambda run: run.summary["final"]["n"] == 2,
     "checkpoint_every": lambda run: 4 in run.saved,
     "keep_checkpoints": lambda run: run.saved == [4, 5],
-    "lr_schedule": lambda run: run.metrics["learning_rate"][1] == pytest.approx(2e-4 * 0.904508, rel=1e-4),
+    "lr_schedule": lambda run: run.metrics["learning_rate"][1] == pytest.approx(1.5e-4 * 0.904508, rel=1e-4),
 }
 
 
