@@ -41,11 +41,10 @@ def for_model_and_task(values: Mapping[str, Any], model: ModelSource, task: Task
 def for_memory(options: TrainOptions, architecture: Architecture, prompt_tokens: int) -> TrainOptions:
     """Microbatches cost almost no time, so layers are recomputed only where a single group does not fit."""
     assert options.max_new_tokens and options.prompts_per_step
-    lengths = (prompt_tokens, options.max_new_tokens)
+    lengths, groups = (prompt_tokens, options.max_new_tokens), options.prompts_per_step // options.minibatches
     one_group = architecture.layers * architecture.activation_bytes(*lengths, options.group_size)
     options = with_defaults(options, gradient_checkpointing=one_group > devices.activation_budget())
     network = Network(architecture, gradient_checkpointing=bool(options.gradient_checkpointing))
-    groups = options.prompts_per_step // options.minibatches
     return with_defaults(options, microbatches=microbatches_to_fit(network, *lengths, groups, options.group_size))
 
 
