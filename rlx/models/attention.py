@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 # Finite, so that a row with nothing to attend to (padding) gives numbers and not NaN.
 _HIDDEN = -1e30
@@ -24,9 +25,13 @@ def rotate(x: jax.Array, positions: jax.Array, theta: float) -> jax.Array:
     """RoPE on `x` `[B, N, heads, D]` at `positions` `[B, N]`, pairing element i with i + D/2."""
     half = x.shape[-1] // 2
     angles = positions[..., None, None] * theta ** (-jnp.arange(half, dtype=jnp.float32) / half)
-    # XLA takes sine and cosine for cheap, and would work them out again for every head. This it keeps.
-    turn = jnp.exp(1j * jnp.concatenate([-angles, angles], axis=-1))
-    return (x * turn.real + jnp.roll(x, half, axis=-1) * turn.imag).astype(x.dtype)
+    # Matrix products lay the angles out for both halves and swap the halves. With joins and slices, XLA on a
+    # CPU would work out each sine again for every head, in scalar code.
+    one = np.eye(half, dtype=np.float32)
+    cos = jnp.matmul(jnp.cos(angles), np.hstack([one, one]), precision="highest")
+    sin = jnp.matmul(jnp.sin(angles), np.hstack([-one, one]), precision="highest")
+    swapped = x @ jnp.roll(jnp.eye(2 * half, dtype=x.dtype), half, axis=0)
+    return (x * cos + swapped * sin).astype(x.dtype)
 
 
 def attend_to_prompt(queries: jax.Array, prompt: KeysValues, mask: jax.Array) -> jax.Array:
@@ -47,10 +52,10 @@ def attend_to_group(
     # One softmax over both parts, without the copy that joining them would make.
     peak = jax.lax.stop_gradient(jnp.maximum(shared.max(-1), private.max(-1)))[..., None]
     shared, private = jnp.exp(shared - peak), jnp.exp(private - peak)
-    total = (shared.sum(-1) + private.sum(-1))[..., None]
+    scale = 1 / (shared.sum(-1) + private.sum(-1))[..., None]
     mixed = jnp.einsum("bkgrtp,bkpd->bkgrtd", shared.astype(queries.dtype), prompt.values)
     mixed += jnp.einsum("bkgrts,bkgsd->bkgrtd", private.astype(queries.dtype), own.values)
-    return (mixed / total).astype(queries.dtype).transpose(0, 2, 4, 1, 3, 5)
+    return (mixed * scale).astype(queries.dtype).transpose(0, 2, 4, 1, 3, 5)
 
 
 def _scores(axes: str, queries: jax.Array, keys: jax.Array, visible: jax.Array) -> jax.Array:

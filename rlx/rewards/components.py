@@ -2,7 +2,6 @@
 
 import asyncio
 import concurrent.futures
-import copy
 import dataclasses
 import functools
 import inspect
@@ -77,6 +76,13 @@ def _named_parameters(function: RewardFunction) -> dict[str, inspect.Parameter]:
     return {name: p for name, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
 
 
+def _copied(value: Any) -> Any:
+    """Nested lists and dicts. `copy.deepcopy` is slow on thousands of token ids."""
+    if isinstance(value, list):
+        return [_copied(item) if isinstance(item, (list, dict)) else item for item in value]
+    return {key: _copied(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
 def _call(function: RewardFunction, keywords: dict[str, list[Any]], places: Sequence[str]) -> np.ndarray:
     name = name_of(function)
     parameters = inspect.signature(function, follow_wrapped=False).parameters
@@ -84,7 +90,7 @@ def _call(function: RewardFunction, keywords: dict[str, list[Any]], places: Sequ
         keywords = {key: value for key, value in keywords.items() if key in parameters}
     try:
         # A copy, since a function that edits its arguments would otherwise edit the data set.
-        values = function(**copy.deepcopy(keywords))
+        values = function(**_copied(keywords))
         if inspect.iscoroutine(values):
             with concurrent.futures.ThreadPoolExecutor(1) as thread:  # A notebook's own loop runs in this one.
                 values = thread.submit(asyncio.run, values).result()
