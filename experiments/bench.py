@@ -1,7 +1,8 @@
-"""Seconds for a whole GRPO step, through `rlx.train`: python -m experiments.bench tiny|smol|large|cartpole
+"""Seconds for a whole GRPO step, through `rlx.train`: python -m experiments.bench WORKLOAD
 
 A step tokenises fresh random prompts, samples every token at temperature 1, decodes to text, calls a
 Python reward, and makes one AdamW update of all the weights of a Llama. There is no KL term.
+Completions end early in ragged, and in loose, whose limit is generous. In tied, three groups in four have one reward.
 The workload large is for accelerators, and cartpole times PPO for control.
 """
 
@@ -29,15 +30,20 @@ LR = 1e-6
 def measure(w: Workload, dtype: str) -> dict[str, float]:
     with trained(w, dtype=dtype, lr=LR) as run:
         metrics = rlx.results(run)
-    if not ((metrics["completions/mean_length"] == w.new_tokens) & (metrics["grad_norm"] > 0)).all():
+    lengths = metrics["completions/mean_length"]
+    if not (w.may_end or (lengths == w.new_tokens).all()) or not (w.tied_share or (metrics["grad_norm"] > 0).all()):
         raise RuntimeError("a step stopped sampling early or had no gradient, so it is not the workload")
     seconds, on_device = float(metrics["step_time"][2:].median()), jax.local_devices()[0].memory_stats()
     results = {
         "s_per_step": seconds,
+        "mean_length": float(lengths.mean()),
+        "tied_share": float(metrics["frac_reward_zero_std"].mean()),
         "first_step_s": float(metrics["step_time"][0]),
         "rss_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20),
         **({"device_gb": on_device["peak_bytes_in_use"] / 2**30} if on_device else {}),
     }
+    if w.may_end or w.tied_share:  # Its arithmetic depends on what is sampled.
+        return results
     rate = matmul_rate(dtype)
     return results | {"matmul_gflops": rate / 1e9, "matmul_share": w.flops / seconds / rate}
 

@@ -7,8 +7,8 @@ The public names are those in `__all__` here and in `rlx.kernels`, `rlx.recipes`
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rlx import xla_flags
 from rlx.errors import RunFailed, UserError
+from rlx.parallel import xla_flags
 
 if TYPE_CHECKING:
     from rlx import control, kernels, recipes, rewards, statistics

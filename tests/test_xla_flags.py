@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 
-from rlx import xla_flags
+from rlx.parallel import xla_flags
 
 
 def test_a_vmapped_sum_of_squares_is_exact():

@@ -27,7 +27,9 @@ class Workload:
     prompt_tokens: int
     steps: int
     group_size: int = 8
-    new_tokens: int = 32
+    new_tokens: int = 32  # The limit.
+    may_end: bool = False  # Whether one token of the vocabulary ends a completion.
+    tied_share: float = 0.0  # Of the prompts, whose completions all get one reward.
 
     @property
     def flops(self) -> int:
@@ -45,10 +47,13 @@ WORKLOADS = {
     "smol": Workload(30, 576, 1536, heads=9, kv_heads=3, vocabulary=49_152, prompts=2, prompt_tokens=64, steps=5),
 }
 WORKLOADS["large"] = dataclasses.replace(WORKLOADS["smol"], prompts=32, prompt_tokens=256, new_tokens=256)
+WORKLOADS["ragged"] = dataclasses.replace(WORKLOADS["tiny"], new_tokens=256, may_end=True)
+WORKLOADS["loose"] = dataclasses.replace(WORKLOADS["ragged"], new_tokens=2048)
+WORKLOADS["tied"] = dataclasses.replace(WORKLOADS["tiny"], tied_share=0.75)
 
 
 def write_model(folder: Path, w: Workload, rng: np.random.Generator) -> None:
-    """Random weights and a word-level tokenizer, with no end token so that no completion stops early."""
+    """Random weights and a word-level tokenizer, which has an end token only if completions may end."""
     kv_width = w.width // w.heads * w.kv_heads
     shapes = {f"self_attn.{name}_proj": (kv_width if name in "kv" else w.width, w.width) for name in "qkvo"}
     shapes |= {f"mlp.{name}_proj": (w.mlp_width, w.width) for name in ("gate", "up")}
@@ -72,6 +77,7 @@ def write_model(folder: Path, w: Workload, rng: np.random.Generator) -> None:
         "num_key_value_heads": w.kv_heads,
         "max_position_embeddings": w.prompt_tokens + w.new_tokens,
         "tie_word_embeddings": True,
+        "eos_token_id": w.vocabulary - 1 if w.may_end else None,
     }
     (folder / "config.json").write_text(json.dumps(config))
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"t{n}": n for n in range(w.vocabulary)}, "t0"))
@@ -79,16 +85,22 @@ def write_model(folder: Path, w: Workload, rng: np.random.Generator) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
-def length_mod_7(completions: list[str], **_: object) -> list[float]:
-    return [len(text) % 7 for text in completions]
+def length_mod_7(completions: list[str], is_tied: list[bool], **_: object) -> list[float]:
+    return [0 if tied else len(text) % 7 for text, tied in zip(completions, is_tied, strict=True)]
+
+
+def make_rows(w: Workload, rng: np.random.Generator) -> list[dict[str, Any]]:
+    """Make a row to hold out, and then fresh prompts for every step. Only the reward reads which of them tie."""
+    ids = rng.integers(w.vocabulary - w.may_end, size=(1 + w.steps * w.prompts, w.prompt_tokens))
+    ties = rng.permutation(len(ids)) < w.tied_share * len(ids)
+    return [{"prompt": " ".join(f"t{n}" for n in row), "is_tied": bool(x)} for row, x in zip(ids, ties, strict=True)]
 
 
 @contextlib.contextmanager
 def trained(w: Workload, **options: Any) -> Iterator[Path]:
     """The folder of a run of the workload."""
     rng = np.random.default_rng(0)
-    ids = rng.integers(w.vocabulary, size=(1 + w.steps * w.prompts, w.prompt_tokens))
-    held_out, *rows = ({"prompt": " ".join(f"t{n}" for n in row)} for row in ids)
+    held_out, *rows = make_rows(w, rng)
     with tempfile.TemporaryDirectory() as scratch:
         write_model(Path(scratch), w, rng)
         run = rlx.train(

@@ -21,11 +21,11 @@ from rlx.online.recipe import Recipe
 from rlx.online.step import Step
 from rlx.online.update import Settings, Updater
 from rlx.run.console import Display
-from rlx.run.optimizer import Optimizer
 from rlx.supervised.demonstrations import Demonstrations
 from rlx.supervised.fitting import Fitter
 from rlx.supervised.warm_start import BATCH_ROWS, WarmStart, first_weights
 from rlx.tasks.task import Task
+from rlx.training.optimizer import Optimizer
 
 
 def network_of(options: Any, model: ModelSource) -> Network:

@@ -12,7 +12,7 @@ from rlx.api import memory, resuming
 from rlx.api.config_files import read_config
 from rlx.api.jobs import Job, run_together, write_options
 from rlx.errors import Diverged
-from rlx.run import devices
+from rlx.parallel import devices
 from rlx.run.checkpoints import has_tree, read_tree, write_tree
 from rlx.run.console import Display
 from rlx.run.folder import CONFIG, SUMMARY
@@ -123,7 +123,7 @@ def _warm_start_path(job: Job, sweep: epath.Path) -> epath.Path:
 
 def _batch_size(runs: int, on_a_device: int, runs_per_batch: int | None) -> int:
     """A multiple of the devices gives each whole runs. With any other size, every device holds them all."""
-    count = jax.device_count()
+    count = devices.count()
     most = runs_per_batch or max(1, on_a_device * count)
     size = math.ceil(runs / math.ceil(runs / most))
     spread = math.ceil(size / count) * count

@@ -19,14 +19,15 @@ from rlx.tasks.key_door import key_door
 from rlx.tasks.route import route
 from rlx.tasks.sort import sort
 from rlx.tasks.task import Task
+from rlx.tasks.track import track
 from rlx.tasks.tune import tune
 
 RECIPES: dict[str, Callable[..., Recipe]] = {**PUBLISHED, "mix": mix}
 ALGORITHMS: dict[str, Callable[..., Any]] = {**RECIPES, "sft": SFT, "dpo": DPO, "reward-model": RewardModel}
 ALGORITHMS |= control.ALGORITHMS
-TASKS: dict[str, Callable[..., Task]] = {"grid": grid, "countdown": countdown, "sort": sort, "route": route}
-TASKS |= {"brackets": brackets, "key-door": key_door, "calculator": calculator, "tune": tune}
-DEFAULT_TASK = "grid"
+TASKS: dict[str, Callable[..., Task]] = {"track": track, "grid": grid, "countdown": countdown, "sort": sort}
+TASKS |= {"route": route, "brackets": brackets, "key-door": key_door, "calculator": calculator, "tune": tune}
+DEFAULT_TASK = "track"
 # For algorithms whose point the default task cannot show. In a sweep of several, the first here decides.
 OWN_TASKS = {"hcapo": "key-door", "ppo-hsc": "brackets", "gdpo": "route", "dpo": "tune", "reward-model": "tune"}
 

@@ -13,7 +13,7 @@ from rlx.api import batching, jobs
 from rlx.api.options import SweepOptions
 from rlx.api.sharing import Shared
 from rlx.errors import Interrupted, RunFailed, UserError, first_line
-from rlx.run import devices
+from rlx.parallel import devices
 from rlx.run.console import Display, SweepDisplay
 from rlx.run.folder import RunFolder
 

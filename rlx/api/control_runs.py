@@ -22,7 +22,8 @@ from rlx.control.offline.base import Offline
 from rlx.control.offline.datasets import mean_return, partly_random
 from rlx.control.offline.files import as_npz
 from rlx.errors import UserError
-from rlx.run import devices, storage
+from rlx.parallel import devices
+from rlx.run import storage
 from rlx.run.checkpoints import Checkpoints
 from rlx.run.console import Display
 from rlx.run.folder import CONFIG, RunFolder

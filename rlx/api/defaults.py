@@ -6,16 +6,16 @@ from typing import Any
 
 from rlx.api import parsing
 from rlx.api.catalog import RECIPES
-from rlx.api.microbatches import microbatches_to_fit
+from rlx.api.microbatches import microbatches_to_fit, needs_recomputing
 from rlx.api.options import CompositionOptions, FitOptions, Options, PreferenceOptions, TrainOptions
 from rlx.api.problem import with_defaults
 from rlx.models.architecture import Architecture
 from rlx.models.network import Network
 from rlx.models.source import ModelSource
 from rlx.online.recipe import Recipe
+from rlx.parallel import devices
 from rlx.preference.dpo import DPO
 from rlx.rewards.calling import name_of
-from rlx.run import devices
 from rlx.supervised.objective import Objective
 from rlx.tasks.task import Task
 
@@ -97,8 +97,7 @@ def for_examples(options: FitOptions, model: ModelSource, examples: Any) -> FitO
     if options.epochs or options.steps is None:
         steps = math.ceil((options.epochs or 1) * len(examples) / rows)
         options = options.model_copy(update={"steps": steps, "epochs": None})
-    one_row = architecture.layers * architecture.activation_bytes(*shape)
-    options = with_defaults(options, gradient_checkpointing=one_row > devices.activation_budget())
+    options = with_defaults(options, gradient_checkpointing=needs_recomputing(architecture, *shape[:2]))
     network = Network(architecture, gradient_checkpointing=bool(options.gradient_checkpointing))
     options = with_defaults(options, microbatches=microbatches_to_fit(network, *shape[:2], rows, shape[2]))
     return options if options.lr_schedule == "constant" else with_defaults(options, schedule_steps=options.steps)
@@ -116,10 +115,9 @@ def _names(rewards: Any) -> list[str]:
 
 
 def for_memory(options: TrainOptions, architecture: Architecture, prompt_tokens: int) -> TrainOptions:
-    """Microbatches cost almost no time, so layers are recomputed only where a single group does not fit."""
+    """Fill in the options that change only memory and speed."""
     assert options.max_new_tokens and options.prompts_per_step and options.minibatches
     lengths, groups = (prompt_tokens, options.max_new_tokens), options.prompts_per_step // options.minibatches
-    one_group = architecture.layers * architecture.activation_bytes(*lengths, options.group_size)
-    options = with_defaults(options, gradient_checkpointing=one_group > devices.activation_budget())
+    options = with_defaults(options, gradient_checkpointing=needs_recomputing(architecture, *lengths))
     network = Network(architecture, gradient_checkpointing=bool(options.gradient_checkpointing))
     return with_defaults(options, microbatches=microbatches_to_fit(network, *lengths, groups, options.group_size))

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 from rich.table import Table
 
@@ -11,7 +10,7 @@ from rlx.api import memory
 from rlx.api.family import Setup
 from rlx.api.fit_material import Sets
 from rlx.online.learner import OnlineLearner
-from rlx.run import devices
+from rlx.parallel import devices
 from rlx.run.console import excerpt, plain_console, printable
 from rlx.supervised.batches import ExampleSet
 from rlx.tasks.data import place_of
@@ -101,7 +100,7 @@ def _episode(learner: OnlineLearner, task: Task, dialogue: Dialogue) -> Table:
 
 
 def _memory(setup: Setup) -> str:
-    needs = setup.needs().over(jax.device_count())
+    needs = setup.needs().over(devices.count())
     parts = ", ".join(f"{name} {memory.in_gib(size)}" for name, size in needs._asdict().items() if size)
     there = memory.in_gib(devices.memory_bytes())
     return f"memory: roughly {memory.in_gib(needs.peak)} of a device's {there}, besides the program itself\n({parts})"

@@ -2,11 +2,8 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-import jax
 
 from rlx.api import assembly, checks, defaults, hashes, memory, parsing, problem, provenance, reward_runs
 from rlx.api.catalog import ALGORITHMS
@@ -14,18 +11,18 @@ from rlx.api.dry_run import preview_of_examples
 from rlx.api.family import NOT_OPTIONS, Family, Needs, Setup, layout_of
 from rlx.api.fit_material import Sets, sets_of_file, sets_of_task
 from rlx.api.material import Material, material_of
-from rlx.api.microbatches import group_bytes
+from rlx.api.microbatches import block_bytes
 from rlx.api.options import FitOptions, Options, PreferenceOptions, SftOptions, TrainOptions
 from rlx.api.sharing import Shared
 from rlx.errors import UserError
+from rlx.generation.decoding import Decoding
 from rlx.models.network import Network, Weights
 from rlx.models.source import ModelSource
 from rlx.online.evaluation import Evaluator
-from rlx.online.sampler import Decoding
+from rlx.parallel import devices
 from rlx.preference.comparing import Comparing
 from rlx.preference.reward_model import RewardModel
 from rlx.rewards.keywords import TrainerState
-from rlx.run import devices
 from rlx.run.console import Display
 from rlx.run.learner import Evaluation, Report
 from rlx.supervised.batches import encoder_of
@@ -139,10 +136,12 @@ def _sampler_of(network: Network, made: Material) -> _Sampler:
 
 
 def _needs(learner: FitLearner, options: Any) -> Needs:
-    piece = math.ceil(options.prompts_per_step / options.microbatches / jax.device_count())
-    one_row = group_bytes(learner.fitter.network, *defaults.shape_of(learner.examples))
+    of_prompt, of_answer, answers = defaults.shape_of(learner.examples)
+    block = block_bytes(
+        learner.fitter.network, of_prompt, of_answer, options.prompts_per_step, answers, options.microbatches
+    )
     state, gradients = learner.shapes(), 2 * memory.bytes_of(learner.weight_shapes.params)
-    return Needs(memory.bytes_of(state), gradients, piece * one_row, sharded=memory.sharded_bytes(state))
+    return Needs(memory.bytes_of(state), gradients, block, sharded=memory.sharded_bytes(state))
 
 
 def _family(schema: type[FitOptions]) -> Family:

@@ -7,11 +7,11 @@ from typing import Any
 from rlx.api import parsing, rewarding
 from rlx.api.options import EpisodeOptions, GenerationOptions, ScoringOptions
 from rlx.errors import UserError
+from rlx.generation.decoding import Decoding
+from rlx.generation.stopping import Stopping
 from rlx.models.source import ModelSource
 from rlx.online.grading import Grader
-from rlx.online.sampler import Decoding
-from rlx.online.stopping import Stopping
-from rlx.run import devices
+from rlx.parallel import devices
 from rlx.run.console import Display
 from rlx.tasks.dialogue import Dialogue
 from rlx.tasks.prompts import PromptFormat, PromptSet

@@ -11,8 +11,8 @@ from rlx.api.sharing import Shared
 from rlx.api.sources import is_control_run, no_language_model, options_of_run
 from rlx.errors import UserError
 from rlx.online.learner import OnlineLearner
+from rlx.parallel import devices
 from rlx.recipes.library import NOTHING, Library
-from rlx.run import devices
 from rlx.run.checkpoints import Checkpoints
 from rlx.run.console import Display
 from rlx.run.folder import RunFolder

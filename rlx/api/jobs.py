@@ -25,8 +25,9 @@ from rlx.api.sources import model_of_run, open_model, options_of_run
 from rlx.errors import Interrupted, RunFailed, UserError
 from rlx.models.architecture import SIZES
 from rlx.models.source import ModelSource, find_model
+from rlx.parallel import devices, hosts
 from rlx.preference.refitting import RefittingLearner
-from rlx.run import hosts, trackers
+from rlx.run import trackers
 from rlx.run.checkpoints import Checkpoints
 from rlx.run.console import Display
 from rlx.run.folder import CONFIG, METRICS, MODEL, RunFolder
@@ -175,6 +176,6 @@ def _environment() -> dict[str, Any]:
     versions = {name: importlib.metadata.version(name) for name in ("rlx", "jax", "flax", "optax")}
     return {
         "versions": {**versions, "python": platform.python_version()},
-        "device_count": jax.device_count(),
+        "device_count": devices.count(),
         "device": jax.devices()[0].device_kind,
     }

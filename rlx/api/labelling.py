@@ -14,12 +14,12 @@ from rlx.api.layering import Values
 from rlx.api.options import Count, LabellerOptions, Options, RewardOptions, Text
 from rlx.api.writing import Assignment, Writer, WritingOptions
 from rlx.errors import UserError
+from rlx.parallel import devices
 from rlx.preference.functions import PAIRS_AT_ONCE, ByFunction, ByReward
 from rlx.preference.judge import Judge
 from rlx.preference.labels import Labeller, Pair, Quit, labelled
 from rlx.preference.ledger import Ledger, Written, check_out, open_ledger
 from rlx.preference.person import Person
-from rlx.run import devices
 from rlx.run.console import Display
 from rlx.run.signals import StopRequest
 from rlx.tasks.comparisons import read_comparisons

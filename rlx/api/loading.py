@@ -18,16 +18,16 @@ from rlx.api.pair_evaluation import evaluate_pairs
 from rlx.api.sampling import Sample, Sampler
 from rlx.api.sources import is_control_run, open_model, options_of_run
 from rlx.errors import UserError
-from rlx.models.logprobs import tempered_logits
+from rlx.models.base import Prompts, Sequences
+from rlx.models.logprobs import hidden_states, tempered_logits
 from rlx.models.network import Network, Params
-from rlx.models.transformer import Prompts
 from rlx.online.evaluation import evaluator_of
+from rlx.parallel import devices
 from rlx.preference.dpo import DPO
 from rlx.preference.learned_reward import LearnedReward
 from rlx.rewards.built_in import numeric_match
 from rlx.rewards.components import Rewards
 from rlx.rewards.keywords import TrainerState
-from rlx.run import devices
 from rlx.run.console import Display
 from rlx.run.learner import as_reported
 from rlx.supervised.batches import widest_encoder
@@ -127,7 +127,9 @@ class Model:
 
         def forward(params: Params, first: Prompts, rest: jax.Array) -> jax.Array:
             model = Network(architecture).bind(params)
-            return tempered_logits(model(first, rest)[0, 0], model.output_matrix(), 1.0)
+            return tempered_logits(
+                hidden_states(model, Sequences(first, rest, rest >= 0))[0, 0], model.output_matrix(), 1.0
+            )
 
         inputs = (Prompts.pad([token_ids[:1]], 1), np.array([[[*token_ids[1:], 0]]]))
         return devices.member(devices.compile_step(forward)(self._params, *devices.stack_members([inputs])), 0)

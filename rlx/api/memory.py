@@ -8,12 +8,12 @@ from typing import Any
 import jax
 
 from rlx.api.family import Needs, Setup
-from rlx.api.microbatches import group_bytes
+from rlx.api.microbatches import block_bytes
 from rlx.errors import RunFailed, UserError, first_line
 from rlx.online.learner import OnlineLearner
-from rlx.run import devices
+from rlx.parallel import devices
+from rlx.parallel.shards import is_sharded
 from rlx.run.console import Display
-from rlx.run.shards import is_sharded
 
 IN_TRAINING = (
     "These save memory and keep the results: more --microbatches, --gradient-checkpointing, and in a sweep "
@@ -29,24 +29,25 @@ _XLA_WORDS = ("RESOURCE_EXHAUSTED", "Out of memory allocating")
 def of_online_run(learner: OnlineLearner, config: Mapping[str, Any]) -> Needs:
     network, prompts = learner.step.updater.network, config["prompts_per_step"]
     group = (learner.prompts.longest, config["max_new_tokens"], config["group_size"])
-    piece = math.ceil(prompts / config["minibatches"] / config["microbatches"] / jax.device_count())
     cached = (*learner.step.grader.cached_lengths(*group[:2]), config["group_size"])
     caches = max(prompts * network.architecture.cache_bytes(*cached), learner.evaluator.cache_bytes)
     first = learner.weight_shapes
     return Needs(
         weights=bytes_of(learner.shapes()),
         gradients=2 * bytes_of(first.params),  # The sum so far, and a microbatch's.
-        activations=piece * group_bytes(network, *group),
+        activations=block_bytes(
+            network, *group[:2], prompts // config["minibatches"], group[2], config["microbatches"]
+        ),
         # The decoder takes the layers out of their stack, which copies them.
-        sampling=2 * caches // jax.device_count() + bytes_of((first.base or first.params)["blocks"]),
+        sampling=2 * caches // devices.count() + bytes_of((first.base or first.params)["blocks"]),
         sharded=sharded_bytes(learner.shapes()),
     )
 
 
 def warn_if_too_much(setup: Setup, display: Display, runs: int = 1) -> None:
     """Before the run, since a system that is short of memory may end a process without a word."""
-    needs = setup.needs().over(1 if devices.spreads(runs) else jax.device_count())
-    needed, there = math.ceil(runs / jax.device_count()) * needs.peak, devices.memory_bytes()
+    needs = setup.needs().over(1 if devices.spreads(runs) else devices.count())
+    needed, there = math.ceil(runs / devices.count()) * needs.peak, devices.memory_bytes()
     if needed > there:
         display.warn(f"training needs about {in_gib(needed)}, and a device has {in_gib(there)}. {IN_TRAINING}")
 

@@ -1,26 +1,47 @@
-"""Into how many pieces an update is cut, so that its activations fit a device."""
+"""Into how many blocks a pass over full-length rows is cut, and whether their layers must be recomputed."""
 
 import math
 
 import jax
 
+from rlx.models.architecture import Architecture
 from rlx.models.network import Network
-from rlx.run import devices
+from rlx.models.packing import block_rows, block_tokens
+from rlx.parallel import devices
 
-_CPU_CACHE_FRIENDLY_BYTES = 96 * 2**20
+# A pass pays for whole blocks, so they are as small as they can be while their matrix products stay efficient.
+_CPU_BLOCK_TOKENS, _ACCELERATOR_BLOCK_TOKENS = 1024, 16_384
+_PROMPTS_A_BLOCK = 3  # A group's prompt is computed again in each block that has one of its rows.
 
 
-def group_bytes(network: Network, prompt_tokens: int, new_tokens: int, group_size: int) -> int:
-    """Roughly what the backward pass keeps of one group."""
-    a = network.architecture
-    one_layer = a.activation_bytes(prompt_tokens, new_tokens, group_size)
-    layer_inputs = 4 * a.width * a.layers * (prompt_tokens + group_size * new_tokens)
-    return 2 * one_layer + layer_inputs if network.gradient_checkpointing else a.layers * one_layer
+def needs_recomputing(architecture: Architecture, prompt_tokens: int, new_tokens: int) -> bool:
+    """Say whether a block of a single row would not fit. Smaller blocks cost less time than recomputing does."""
+    return _activation_bytes(Network(architecture), prompt_tokens + new_tokens) > devices.activation_budget()
+
+
+def block_bytes(
+    network: Network, prompt_tokens: int, new_tokens: int, groups: int, group_size: int, microbatches: int
+) -> int:
+    """Estimate what the backward pass keeps of one block."""
+    rows = block_rows(math.ceil(groups * group_size / devices.count()), group_size, microbatches)
+    return _activation_bytes(network, block_tokens(rows, prompt_tokens, new_tokens, group_size))
 
 
 def microbatches_to_fit(network: Network, prompt_tokens: int, new_tokens: int, groups: int, group_size: int) -> int:
-    one_group, budget = group_bytes(network, prompt_tokens, new_tokens, group_size), devices.activation_budget()
-    if jax.default_backend() == "cpu":
-        # Small pieces stay in the processor's cache, which gains more than adding up few weights' gradients costs.
-        budget = min(budget, max(_CPU_CACHE_FRIENDLY_BYTES, 32 * network.size))
-    return math.ceil(groups / jax.device_count() / max(1, budget // one_group))
+    """Choose the smallest efficient block that fits, among those that cut groups evenly."""
+    least = _CPU_BLOCK_TOKENS if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK_TOKENS
+    on_a_device, chosen = math.ceil(groups * group_size / devices.count()), 1
+    for rows in (n for n in range(1, on_a_device + group_size) if n % group_size == 0 or group_size % n == 0):
+        tokens = block_tokens(rows, prompt_tokens, new_tokens, group_size)
+        if _activation_bytes(network, tokens) > devices.activation_budget():
+            break
+        chosen = rows
+        if tokens >= max(least, _PROMPTS_A_BLOCK * prompt_tokens):
+            break
+    return math.ceil(on_a_device / chosen)
+
+
+def _activation_bytes(network: Network, tokens: int) -> int:
+    a = network.architecture
+    one_layer, layer_inputs = a.activation_bytes(tokens), 4 * a.width * a.layers * tokens
+    return 2 * one_layer + layer_inputs if network.gradient_checkpointing else a.layers * one_layer

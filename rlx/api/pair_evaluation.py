@@ -13,8 +13,8 @@ from rlx.api.problem import with_defaults
 from rlx.api.sharing import Shared
 from rlx.api.sources import model_of_run, step_of
 from rlx.errors import UserError
+from rlx.parallel import devices
 from rlx.preference.reward_model import RewardModel
-from rlx.run import devices
 from rlx.run.checkpoints import Checkpoints
 from rlx.run.console import Display
 from rlx.run.folder import RunFolder

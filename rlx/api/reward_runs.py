@@ -11,9 +11,9 @@ from rlx.api.sources import lora_of, model_of_run, options_of_run, step_of
 from rlx.errors import UserError
 from rlx.models.architecture import SIZES
 from rlx.models.network import Network, Params, Weights
+from rlx.parallel import devices
 from rlx.preference.learned_reward import LearnedReward
 from rlx.preference.reward_model import RewardModel
-from rlx.run import devices
 from rlx.run.checkpoints import Checkpoints
 from rlx.run.folder import METRICS, SUMMARY, RunFolder
 from rlx.supervised.batches import widest_encoder

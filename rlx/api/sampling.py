@@ -10,10 +10,11 @@ import numpy as np
 
 from rlx.api import memory
 from rlx.api.generation import Generation
+from rlx.generation.decoding import Decoding
+from rlx.generation.engine import Completions, generate
+from rlx.models.base import Prompts
 from rlx.models.network import Network, Params
-from rlx.models.transformer import Prompts
-from rlx.online.sampler import Completions, Decoding, sample
-from rlx.run import devices
+from rlx.parallel import devices
 from rlx.tasks.prompts import PromptSet
 
 _MOST_ROWS = 1024
@@ -57,6 +58,6 @@ class Sampler:
         network = Network(self.generation.model.architecture, self.generation.dtype)
 
         def draw(params: Params, batch: Prompts, key: jax.Array, decoding: Decoding, first: Any) -> Completions:
-            return sample(network.bind(params), batch, key, decoding, self.generation.stopping, first)
+            return generate(network.bind(params), batch, key, decoding, self.generation.stopping, first)
 
         return devices.compile_step(draw)

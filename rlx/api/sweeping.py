@@ -15,7 +15,8 @@ from rlx.api.sweep_points import Point, points_of
 from rlx.api.sweep_stage import Stage
 from rlx.api.training import unused_path
 from rlx.errors import UserError
-from rlx.run import devices, hosts, ranking, report, storage
+from rlx.parallel import devices, hosts
+from rlx.run import ranking, report, storage
 from rlx.run.console import Display, SweepDisplay, plain_console, printable
 from rlx.run.folder import CURVES, RunFolder
 from rlx.run.sweep_folder import read_index

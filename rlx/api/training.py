@@ -13,9 +13,10 @@ from rlx.api.catalog import ALGORITHMS
 from rlx.api.dry_run import report_dry_run
 from rlx.api.sharing import Shared
 from rlx.errors import RunFailed, UserError
-from rlx.run import devices, hosts, storage
+from rlx.parallel import devices, hosts
+from rlx.run import storage
 from rlx.run.console import Display
-from rlx.run.folder import CURVES, RunFolder
+from rlx.run.folder import CURVES, RunFolder, WatchedFolder
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +57,7 @@ def train(
         raise UserError("--resume needs --out, the folder of the run to carry on")
     if out is None:
         out = hosts.on_writer(lambda: unused_path(user_code.recorded(algorithm, ALGORITHMS)))
-    folder = RunFolder(out) if hosts.is_writer() else hosts.WatchedFolder(out)
+    folder = RunFolder(out) if hosts.is_writer() else WatchedFolder(out)
     devices.use_compilation_cache()
     with Display(quiet or not hosts.is_writer()) as display, hosts.watching_for_lost_processes(), jobs.naming(folder):
         job = hosts.on_each(lambda: jobs.prepare(algorithm, options, config, folder, resume, display, Shared()))
@@ -67,7 +68,7 @@ def train(
             return Run(folder.path, {})
         device = jax.devices()[0].device_kind
         subject = job.setup.config.get("model") or job.setup.config["algorithm"]
-        display.note(f"training {subject} on {jax.device_count()} x {device}, into {folder.path}")
+        display.note(f"training {subject} on {devices.count()} x {device}, into {folder.path}")
         (member,) = jobs.run_together([job], job.setup.learner, display, profile=profile)
         hosts.exchange(None)  # The writer has finished.
         if member.failure:

@@ -16,8 +16,8 @@ from rlx.api.sampling import Sampler
 from rlx.api.sources import open_model, options_of_run, step_of
 from rlx.errors import UserError
 from rlx.models.network import Params
+from rlx.parallel import devices
 from rlx.rewards.built_in import numeric_match
-from rlx.run import devices
 from rlx.run.console import Display
 from rlx.run.folder import RunFolder
 from rlx.tasks.examples import groups_of

@@ -44,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except UserError as error:
         return _stop(f"error: {error}", 2)
     except RunFailed as error:
-        from rlx.run import hosts
+        from rlx.parallel import hosts
 
         return hosts.leave(_stop(f"error: {error}", 1))
     except Interrupted as stop:

@@ -14,7 +14,7 @@ from rlx.api.sources import options_of_run
 from rlx.api.training import train
 from rlx.cli.flags import Parser
 from rlx.cli.streams import output_to_stderr
-from rlx.run import hosts
+from rlx.parallel import hosts
 from rlx.run.console import plain_console, printable, results_tables
 from rlx.run.folder import CONFIG, RunFolder, strict_json
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from rlx.control.world import Position, Transition, World
-from rlx.run import devices
+from rlx.parallel.members import largest_of_members
 
 Act = Callable[[jax.Array, jax.Array], jax.Array]  # From one observation and a key to an action.
 
@@ -77,7 +77,7 @@ def play_episodes(world: World, act: Act, key: jax.Array, count: int) -> Episode
         return time + 1, positions, live & ~made.ended, so_far
 
     def unfinished(carry: Any) -> jax.Array:
-        return (carry[0] < world.horizon) & (devices.largest_of_members(carry[2].any()) > 0)
+        return (carry[0] < world.horizon) & largest_of_members(carry[2].any())
 
     none = Episodes(jnp.zeros(count), jnp.zeros(count, int), jnp.zeros(count, bool) if has_success else None)
     return jax.lax.while_loop(unfinished, one_step, (0, start, jnp.ones(count, bool), none))[3]

@@ -64,12 +64,10 @@ class Architecture:
         """Few layers run faster unrolled. Over more, a scan keeps compilation short."""
         return self.layers <= 4
 
-    def activation_bytes(self, prompt_tokens: int, completion_tokens: int, group_size: int) -> int:
-        """Roughly what one layer keeps for the backward pass of one group, in float32."""
-        of_width, of_mlp, of_scores = (12, 5, 3) if self.is_unrolled else (8, 2, 1)  # A scan keeps only products.
-        scores = self.heads * (prompt_tokens + completion_tokens)
-        per_token = of_width * self.width + of_mlp * self.mlp_width + of_scores * scores
-        return 4 * per_token * (prompt_tokens + group_size * completion_tokens)
+    def activation_bytes(self, tokens: int) -> int:
+        """Estimate what one layer keeps of that many tokens for the backward pass, in float32."""
+        of_width, of_mlp = (12, 5) if self.is_unrolled else (8, 2)  # A scan keeps only products.
+        return 4 * tokens * (of_width * self.width + of_mlp * self.mlp_width)
 
     def cache_bytes(self, prompt_tokens: int, completion_tokens: int, group_size: int) -> int:
         """The keys and values of one group while it is sampled, in float32."""

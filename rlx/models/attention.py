@@ -1,62 +1,171 @@
-"""Attention in which the completions of a group share one copy of their prompt's keys and values.
+"""Attention within a block of packed tokens, in plain XLA. Its cost follows the keys that each query can see.
 
-Axes: B prompts, G completions of each, P prompt tokens, T queries and S keys of a completion,
-K key-value heads, R query heads for each of those, D the size of a head.
+Queries are cut into tiles. The keys that a tile can see are two runs: its queries' prompts, and everything from
+the start of its first query's row to its own end. They are read a window at a time under a running softmax, as in
+FlashAttention (arXiv:2205.14135). The number of windows is traced, so the backward pass is written by hand.
+
+Axes: C tokens of the block, M tiles in a batch, Q queries of a tile, W keys of a window, K KV heads, R query heads
+for each of those, D the size of a head.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
-# Finite, so that a row with nothing to attend to (padding) gives numbers and not NaN.
-_HIDDEN = -1e30
+from rlx.parallel.members import largest_of_members
 
+HIDDEN = -1e30  # Finite, so that a query with nothing to attend to (padding) gives numbers and not NaN.
+SAVED = "attention"  # The name of what a rematerialised layer should keep.
 
-class KeysValues(NamedTuple):
-    """`[B, K, P, D]` each for a prompt, and `[B, K, G, S, D]` for completions."""
-
-    keys: jax.Array
-    values: jax.Array
+TILE, _WINDOW, _TILES_IN_A_BATCH = 32, 32, 18
 
 
-def attend_to_all(
-    of_prompt: tuple[jax.Array, ...], of_group: tuple[jax.Array, ...], prompt_mask: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """From queries, keys and values `[B, P, ...]` and `[B, G, T, ...]`, results that are shaped like the queries."""
-    prompt = KeysValues(*(x.swapaxes(1, 2) for x in of_prompt[1:]))
-    own = KeysValues(*(jnp.moveaxis(x, 3, 1) for x in of_group[1:]))
-    causal = jnp.tri(of_group[0].shape[2], dtype=bool)
-    return (
-        attend_to_prompt(of_prompt[0], prompt, prompt_mask),
-        attend_to_group(of_group[0], prompt, prompt_mask, own, causal),
+class Visible(NamedTuple):
+    """A query sees the keys from `own_start` up to itself, and those from `prompt_start` to before `prompt_end`.
+
+    A run that is empty starts at the block's end, and ends at 0.
+    """
+
+    own_start: jax.Array
+    prompt_start: jax.Array
+    prompt_end: jax.Array
+
+
+class Softmax(NamedTuple):
+    """A softmax-weighted mean of values, part way through the keys."""
+
+    peak: jax.Array
+    total: jax.Array
+    mixed: jax.Array
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...]) -> "Softmax":
+        return cls(jnp.full((*shape[:-1], 1), HIDDEN), jnp.zeros((*shape[:-1], 1)), jnp.zeros(shape))
+
+    def add(self, scores: jax.Array, mix: Callable[[jax.Array], jax.Array]) -> "Softmax":
+        """Take in more `scores`. `mix` multiplies their weights by their values."""
+        peak = jnp.maximum(self.peak, scores.max(-1, keepdims=True))
+        weights, fade = jnp.exp(scores - peak), jnp.exp(self.peak - peak)
+        return Softmax(peak, self.total * fade + weights.sum(-1, keepdims=True), self.mixed * fade + mix(weights))
+
+    @property
+    def mean(self) -> jax.Array:
+        return self.mixed / jnp.maximum(self.total, 1)
+
+
+class _Tiles(NamedTuple):
+    """A batch of tiles that need about as many windows. A block's have one more axis, in front."""
+
+    queries: jax.Array  # [M, Q]: their places in the block.
+    visible: Visible  # [M, Q]
+    runs: Visible  # [M, 1]: what any of a tile's queries sees.
+    windows: jax.Array
+
+    def window(self, number: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Return the places `[M, W]` of a window's keys, and which of them each query sees, `[M, 1, 1, Q, W]`."""
+        at = number * _WINDOW + jnp.arange(_WINDOW)
+        past_prompts = at - jnp.maximum(self.runs.prompt_end - self.runs.prompt_start, 0)
+        places = jnp.where(past_prompts < 0, self.runs.prompt_start + at, self.runs.own_start + past_prompts)
+        keys, (own_start, prompt_start, prompt_end) = places[:, None], (x[..., None] for x in self.visible)
+        in_prompt, in_own = (
+            (prompt_start <= keys) & (keys < prompt_end),
+            (own_start <= keys) & (keys <= self.queries[..., None]),
+        )
+        return places, jnp.where(past_prompts[:, None] < 0, in_prompt, in_own)[:, None, None]
+
+
+class TiledAttention:
+    """The `Attend` of one block, whose size is a multiple of TILE. No tile holds both a row and a prompt."""
+
+    def __init__(self, visible: Visible) -> None:
+        size = len(visible.own_start)
+        batches = -(-size // (TILE * _TILES_IN_A_BATCH))
+        queries = jnp.arange(-(-size // (TILE * batches)) * batches * TILE).reshape(-1, TILE)
+        visible = Visible(
+            *(x.at[queries].get(mode="fill", fill_value=end) for x, end in zip(visible, (size, size, 0), strict=True))
+        )
+        runs = Visible(visible.own_start.min(-1), visible.prompt_start.min(-1), visible.prompt_end.max(-1))
+        keys = jnp.maximum(runs.prompt_end - runs.prompt_start, 0) + queries[:, -1] + 1 - runs.own_start
+        windows = jnp.where(runs.own_start < size, -(-keys // _WINDOW), 0)
+        order = jnp.argsort(windows).reshape(batches, -1)
+        sorted_tiles = jax.tree.map(lambda x: x[order], (queries, visible, Visible(*(x[:, None] for x in runs))))
+        self._tiles = _Tiles(*sorted_tiles, largest_of_members(windows[order].max(-1)))
+        self._order, self._back = order, jnp.argsort(order.reshape(-1))[: size // TILE]
+
+    def __call__(self, queries: jax.Array, keys: jax.Array, values: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
+        kv_heads, head_size = keys.shape[-2:]
+        by_tile = (queries * head_size**-0.5).reshape(len(self._back), TILE, kv_heads, -1, head_size)
+        batches = by_tile.at[self._order].get(mode="fill", fill_value=0, unique_indices=True)
+        mixed = _attend(jnp.moveaxis(batches, 2, 4), keys[0], values[0], self._tiles)
+        mixed = jnp.moveaxis(mixed, 4, 2).reshape(-1, *by_tile.shape[1:]).at[self._back].get(unique_indices=True)
+        return mixed.reshape(queries.shape), cache
+
+
+def _product(axes: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    return jnp.einsum(axes, left.astype(right.dtype), right, preferred_element_type=jnp.float32)
+
+
+def _read(x: jax.Array, places: jax.Array) -> jax.Array:
+    return x.at[places].get(mode="clip").swapaxes(1, 2)
+
+
+@jax.custom_vjp
+def _attend(queries: jax.Array, keys: jax.Array, values: jax.Array, tiles: _Tiles) -> jax.Array:
+    """Queries `[batches, M, K, R, Q, D]` attend to keys and values `[C, K, D]`."""
+    return _forward(queries, keys, values, tiles)[0]
+
+
+def _forward(queries: jax.Array, keys: jax.Array, values: jax.Array, tiles: _Tiles) -> tuple[jax.Array, Any]:
+    def of_batch(batch: tuple[jax.Array, _Tiles]) -> tuple[jax.Array, jax.Array]:
+        queries, tiles = batch
+
+        def add_window(number: jax.Array, softmax: Softmax) -> Softmax:
+            places, sees = tiles.window(number)
+            scores = jnp.where(sees, _product("mkrqd,mkwd->mkrqw", queries, _read(keys, places)), HIDDEN)
+            return softmax.add(scores, lambda weights: _product("mkrqw,mkwd->mkrqd", weights, _read(values, places)))
+
+        softmax = jax.lax.fori_loop(0, tiles.windows, add_window, Softmax.empty(queries.shape))
+        return softmax.mean.astype(queries.dtype), softmax.peak + jnp.log(jnp.maximum(softmax.total, 1))
+
+    mixed, log_totals = (checkpoint_name(x, SAVED) for x in jax.lax.map(of_batch, (queries, tiles)))
+    return mixed, (queries, keys, values, tiles, mixed, log_totals)
+
+
+def _backward(saved: Any, d_mixed: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, None]:
+    queries, keys, values, tiles, mixed, log_totals = saved
+    baselines = jnp.sum(d_mixed * mixed, -1, keepdims=True, dtype=jnp.float32)
+
+    def of_batch(d_keys_values: tuple[jax.Array, jax.Array], batch: Any) -> Any:
+        queries, tiles, d_mixed, log_totals, baselines = batch
+        # Transposed once here, or a CPU would transpose the scores of every window.
+        queries_t, d_mixed_t = jax.lax.optimization_barrier([jnp.moveaxis(x, -1, 2) for x in (queries, d_mixed)])
+
+        def summed_over_queries(left: jax.Array, right: jax.Array) -> jax.Array:
+            return jnp.moveaxis(_product("mkdrq,mkrqw->mkdw", left, right.astype(left.dtype)), -1, 1)
+
+        def add_window(number: jax.Array, sums: Any) -> Any:
+            d_queries, d_keys, d_values = sums
+            places, sees = tiles.window(number)
+            window = _read(keys, places)
+            weights = jnp.where(sees, jnp.exp(_product("mkrqd,mkwd->mkrqw", queries, window) - log_totals), 0)
+            d_scores = weights * (_product("mkrqd,mkwd->mkrqw", d_mixed, _read(values, places)) - baselines)
+            return (
+                d_queries + _product("mkrqw,mkwd->mkrqd", d_scores, window),
+                d_keys.at[places].add(summed_over_queries(queries_t, d_scores), mode="drop"),
+                d_values.at[places].add(summed_over_queries(d_mixed_t, weights), mode="drop"),
+            )
+
+        sums = jax.lax.fori_loop(0, tiles.windows, add_window, (jnp.zeros(queries.shape), *d_keys_values))
+        return sums[1:], sums[0]
+
+    zeros = jnp.zeros(keys.shape)
+    (d_keys, d_values), d_queries = jax.lax.scan(
+        of_batch, (zeros, zeros), (queries, tiles, d_mixed, log_totals, baselines)
     )
+    return d_queries.astype(queries.dtype), d_keys.astype(keys.dtype), d_values.astype(values.dtype), None
 
 
-def attend_to_prompt(queries: jax.Array, prompt: KeysValues, mask: jax.Array) -> jax.Array:
-    """Causal attention within prompts: queries `[B, P, K, R, D]` and padding mask `[B, P]`."""
-    visible = mask[:, None, None, None, :] & jnp.tri(mask.shape[1], dtype=bool)
-    scores = _scores("bqkrd,bkpd->bkrqp", queries, prompt.keys, visible)
-    weights = jax.nn.softmax(scores).astype(queries.dtype)
-    return jnp.einsum("bkrqp,bkpd->bqkrd", weights, prompt.values)
-
-
-def attend_to_group(
-    queries: jax.Array, prompt: KeysValues, prompt_mask: jax.Array, own: KeysValues, own_mask: jax.Array
-) -> jax.Array:
-    """Queries `[B, G, T, K, R, D]` attend to their prompt, and to their own row where `own_mask` `[T, S]`."""
-    queries = queries.transpose(0, 3, 1, 4, 2, 5)
-    shared = _scores("bkgrtd,bkpd->bkgrtp", queries, prompt.keys, prompt_mask[:, None, None, None, None, :])
-    private = _scores("bkgrtd,bkgsd->bkgrts", queries, own.keys, own_mask)
-    # One softmax over both parts, without the copy that joining them would make.
-    peak = jax.lax.stop_gradient(jnp.maximum(shared.max(-1), private.max(-1)))[..., None]
-    shared, private = jnp.exp(shared - peak), jnp.exp(private - peak)
-    scale = 1 / (shared.sum(-1) + private.sum(-1))[..., None]
-    mixed = jnp.einsum("bkgrtp,bkpd->bkgrtd", shared.astype(queries.dtype), prompt.values)
-    mixed += jnp.einsum("bkgrts,bkgsd->bkgrtd", private.astype(queries.dtype), own.values)
-    return (mixed * scale).astype(queries.dtype).transpose(0, 2, 4, 1, 3, 5)
-
-
-def _scores(axes: str, queries: jax.Array, keys: jax.Array, visible: jax.Array) -> jax.Array:
-    scores = jnp.einsum(axes, queries, keys, preferred_element_type=jnp.float32)
-    return jnp.where(visible, scores * queries.shape[-1] ** -0.5, _HIDDEN)
+_attend.defvjp(_forward, _backward)

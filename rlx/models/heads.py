@@ -1,37 +1,21 @@
-"""Heads that turn the transformer into a critic or a reward model."""
-
-import functools
-from typing import Any
+"""The head that turns a language model into a critic or a reward model."""
 
 import jax
-import jax.numpy as jnp
-from flax import nnx
+import numpy as np
 
-from rlx.models.transformer import Prompts, Transformer
-
-
-class _ScalarHead(nnx.Module):
-    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
-        # Starting at zero, a new head adds no noise to the first advantages or preferences.
-        self.linear = nnx.Linear(width, 1, kernel_init=nnx.initializers.zeros, dtype=jnp.float32, rngs=rngs)
-
-    @classmethod
-    @functools.cache
-    def abstract(cls, width: int) -> tuple[nnx.GraphDef[Any], Any]:
-        """Its graph, and the shapes of its weights."""
-        return nnx.split(nnx.eval_shape(lambda: cls(width, nnx.Rngs(0))))
+from rlx.models.logprobs import Head
+from rlx.models.network import Params
 
 
-class ValueHead(_ScalarHead):
-    def __call__(self, model: Transformer, prompts: Prompts, completions: jax.Array) -> jax.Array:
-        """The value `[B, G, T]` of the state in which each token of `completions` was chosen."""
-        return self.linear(model(prompts, completions))[..., 0]
+def init_scalar_head(width: int) -> Params:
+    """Make its first weights. They are 0, so that a new head adds no noise to the first advantages or preferences."""
+    return {"linear": {"kernel": np.zeros((width, 1), np.float32), "bias": np.zeros(1, np.float32)}}
 
 
-class RewardHead(_ScalarHead):
-    def __call__(self, model: Transformer, prompts: Prompts, completions: jax.Array, mask: jax.Array) -> jax.Array:
-        """One score `[B, G]` a completion, once its last unmasked token has been read."""
-        # State t has read the tokens before t, so reading the last one takes a position more.
-        hidden = model(prompts, jnp.pad(completions, [(0, 0), (0, 0), (0, 1)]))
-        after_last = jnp.max(jnp.where(mask, jnp.arange(1, mask.shape[-1] + 1), 0), axis=-1)
-        return self.linear(jnp.take_along_axis(hidden, after_last[..., None, None], axis=2))[..., 0, 0]
+def scalar_head(params: Params) -> Head:
+    """Make the head that maps each hidden state linearly to one number."""
+
+    def head(hidden: jax.Array, _: jax.Array) -> jax.Array:
+        return (hidden @ params["linear"]["kernel"] + params["linear"]["bias"])[:, 0]
+
+    return head

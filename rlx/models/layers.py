@@ -1,6 +1,5 @@
-"""One transformer block. How it attends is left to the caller, so training and decoding share it."""
+"""One transformer layer. How it attends is left to the caller, so training and decoding share it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,12 +7,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 from rlx.models.architecture import Architecture
+from rlx.models.base import Attend
 from rlx.models.lora import AdaptedLinear, Lora
 from rlx.models.projection import dot_general
 from rlx.models.rope import Rotation
-
-# (queries [B, N, K, R, D], keys [B, N, K, D], values) -> (the result, like queries; anything to keep)
-Attend = Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, Any]]
 
 
 def make_norm(architecture: Architecture, dtype: Any, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNorm:
@@ -21,7 +18,7 @@ def make_norm(architecture: Architecture, dtype: Any, rngs: nnx.Rngs) -> nnx.RMS
     return kind(architecture.width, epsilon=architecture.norm_eps, dtype=dtype, use_fast_variance=False, rngs=rngs)
 
 
-class Block(nnx.Module):
+class Layer(nnx.Module):
     """Pre-norm attention and MLP. Projections of one input are fused into one matrix."""
 
     def __init__(self, architecture: Architecture, dtype: Any, lora: Lora | None, rngs: nnx.Rngs) -> None:
@@ -44,7 +41,7 @@ class Block(nnx.Module):
         self.mlp_in = linear("mlp_in", a.width, a.mlp_bias)
         self.mlp_out = linear("mlp_out", a.mlp_width, a.mlp_bias)
 
-    def __call__(self, x: jax.Array, rotate: Rotation | None, attend: Attend) -> tuple[jax.Array, Any]:
+    def __call__(self, x: jax.Array, rotate: Rotation | None, attend: Attend, cache: Any) -> tuple[jax.Array, Any]:
         """`x` `[B, N, width]` stays float32, so that rounding does not pile up along the residual path."""
         a = self.architecture
         rows = x.shape[:2]
@@ -54,7 +51,7 @@ class Block(nnx.Module):
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         if rotate is not None:
             queries, keys = rotate(queries), rotate(keys)
-        mixed, kept = attend(queries.reshape(*rows, a.kv_heads, -1, a.head_size), keys, values)
+        mixed, cache = attend(queries, keys, values, cache)
         x += self.attention_out(mixed.reshape(*rows, -1))
 
         hidden = self.mlp_in(self.mlp_norm(x))
@@ -63,4 +60,4 @@ class Block(nnx.Module):
             hidden = jax.nn.silu(gate) * up
         else:
             hidden = jax.nn.gelu(hidden, approximate=True)
-        return x + self.mlp_out(hidden), kept
+        return x + self.mlp_out(hidden), cache

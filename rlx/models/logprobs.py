@@ -1,4 +1,4 @@
-"""From hidden states to log-probabilities: always float32, and never all the logits at once."""
+"""A model's output at each token of a batch, such as its log-probability, computed on the real tokens only."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,55 +6,92 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from rlx.models.base import LanguageModel, Prompts, Sequences
+from rlx.models.packing import Block, Packing
 from rlx.models.projection import times_transposed
-from rlx.models.transformer import Prompts, Transformer
+from rlx.parallel import devices
 
 LOGITS_PER_CHUNK = 2**25  # 128 MiB in float32.
 
-
-def tempered_logits(hidden: jax.Array, output_matrix: jax.Array, temperature: jax.Array | float) -> jax.Array:
-    """`[..., vocabulary]`. The sampler and the trainer both call this, so they see one distribution."""
-    return times_transposed(hidden, output_matrix) * (1 / jnp.asarray(temperature))
+# From hidden states `[N, width]` and the tokens `[N]` that follow them, to a tree of float32 arrays `[N, ...]`.
+Head = Callable[[jax.Array, jax.Array], Any]
 
 
-def token_logprobs(
-    hidden: jax.Array,
-    output_matrix: jax.Array,
+def logprobs(
+    model: LanguageModel,
+    prompts: Prompts,
     tokens: jax.Array,
-    temperature: jax.Array | float = 1.0,
-    logits_per_chunk: int = LOGITS_PER_CHUNK,
+    mask: jax.Array,
+    temperature: Any = 1.0,
+    microbatches: int = 1,
 ) -> jax.Array:
-    """The log-probability `[...]` of each of `tokens` `[...]`, given `hidden` `[..., width]`."""
-    return _in_chunks(_logprob, hidden, output_matrix, tokens, temperature, logits_per_chunk)
+    """Compute the log-probability `[B, G, T]` of each of `tokens`, and 0 where `mask` is not set."""
+    return token_outputs(model, logprob_head(model, temperature), Sequences(prompts, tokens, mask), microbatches)
 
 
-def completion_logprobs(
-    model: Transformer, prompts: Prompts, completions: jax.Array, temperature: jax.Array | float = 1.0
-) -> jax.Array:
-    """The log-probability `[B, G, T]` that `model` gives each token of `completions`."""
-    return token_logprobs(model(prompts, completions), model.output_matrix(), completions, temperature)
+def hidden_states(model: LanguageModel, batch: Sequences, microbatches: int = 1) -> jax.Array:
+    """Compute the state `[B, G, T, width]` that predicts each token, and 0 where the mask is not set."""
+    return token_outputs(model, lambda hidden, _: hidden.astype(jnp.float32), batch, microbatches)
 
 
-def logprobs_and_entropies(
-    model: Transformer, prompts: Prompts, completions: jax.Array, temperature: jax.Array | float = 1.0
-) -> tuple[jax.Array, jax.Array]:
-    """Also the entropy `[B, G, T]` of the distribution from which each token came."""
+def token_outputs(model: LanguageModel, head: Head, batch: Sequences, microbatches: int = 1) -> Any:
+    """Compute `head` at each token, as `[B, G, T, ...]` with 0 where the mask is not set. The devices share the work.
+
+    JAX can differentiate this only for one microbatch on one device. `training.update` does so for any.
+    """
+    packing = Packing(model, batch, microbatches)
+
+    def of_block(block: Block) -> Any:
+        return head(block.hidden(model), block.take(batch.tokens))
+
+    def put(block: Block, outputs: Any) -> Any:
+        return jax.tree.map(block.put, outputs, of_block(block))
+
+    if packing.is_one_block:
+        block = packing.only_block()
+        entries = of_block(block)
+        return masked(jax.tree.map(block.put, _zeros(entries, batch), entries), batch.mask)
+    zeros = _zeros(jax.eval_shape(lambda: of_block(packing.only_block())), batch)
+    return masked(devices.sum_over_devices(packing.fold(put, zeros)), batch.mask)
+
+
+def masked(outputs: Any, mask: jax.Array) -> Any:
+    """Set a tree of arrays `[B, G, T, ...]` to 0 where `mask` is not set."""
+    return jax.tree.map(lambda x: jnp.where(mask.reshape(mask.shape + (1,) * (x.ndim - 3)), x, 0), outputs)
+
+
+def tempered_logits(hidden: jax.Array, output_matrix: jax.Array | None, temperature: Any) -> jax.Array:
+    """Compute float32 logits `[..., vocabulary]`. Both the sampler and the trainer call this, so they agree."""
+    logits = hidden.astype(jnp.float32) if output_matrix is None else times_transposed(hidden, output_matrix)
+    return logits * (1 / jnp.asarray(temperature))
+
+
+def logprob_head(model: LanguageModel, temperature: Any = 1.0) -> Head:
+    """Make the head that gives each token's log-probability."""
+    return _head(_logprob, model, temperature)
+
+
+def logprob_and_entropy_head(model: LanguageModel, temperature: Any) -> Head:
+    """Make the head that also gives the entropy of the distribution from which each token came."""
 
     def both(logits: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
         logprobs = jax.nn.log_softmax(logits)
         return _logprob(logits, tokens), -jnp.sum(jnp.exp(logprobs) * logprobs, axis=-1)
 
-    hidden = model(prompts, completions)
-    return _in_chunks(both, hidden, model.output_matrix(), completions, temperature, LOGITS_PER_CHUNK)
+    return _head(both, model, temperature)
 
 
-def logprobs_and_hits(model: Transformer, prompts: Prompts, completions: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Also whether each token `[B, G, T]` was the likeliest."""
+def logprob_and_hit_head(model: LanguageModel) -> Head:
+    """Make the head that also gives 1 for each token that was the likeliest, and 0 for the others."""
 
     def both(logits: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return _logprob(logits, tokens), _chosen(logits, tokens) >= logits.max(-1)
+        return _logprob(logits, tokens), (_chosen(logits, tokens) >= logits.max(-1)).astype(jnp.float32)
 
-    return _in_chunks(both, model(prompts, completions), model.output_matrix(), completions, 1.0, LOGITS_PER_CHUNK)
+    return _head(both, model, 1.0)
+
+
+def _zeros(entries: Any, batch: Sequences) -> Any:
+    return jax.tree.map(lambda x: jnp.zeros(batch.mask.shape + x.shape[1:], x.dtype), entries)
 
 
 def _chosen(logits: jax.Array, tokens: jax.Array) -> jax.Array:
@@ -65,27 +102,24 @@ def _logprob(logits: jax.Array, tokens: jax.Array) -> jax.Array:
     return _chosen(logits, tokens) - jax.nn.logsumexp(logits, axis=-1)
 
 
-def _in_chunks(
-    function: Callable[[jax.Array, jax.Array], Any],
-    hidden: jax.Array,
-    output_matrix: jax.Array,
-    tokens: jax.Array,
-    temperature: jax.Array | float,
-    logits_per_chunk: int,
-) -> Any:
-    """`function(logits [N, V], tokens [N])`, with its results in the shape of `tokens`."""
+def _head(function: Callable[[jax.Array, jax.Array], Any], model: LanguageModel, temperature: Any) -> Head:
+    """Make a head of `function(logits [N, V], tokens [N])` that never holds all the logits at once."""
+    matrix = model.output_matrix()
 
     def of_chunk(chunk: tuple[jax.Array, jax.Array]) -> Any:
-        return function(tempered_logits(chunk[0], output_matrix, temperature), chunk[1])
+        return function(tempered_logits(chunk[0], matrix, temperature), chunk[1])
 
-    def split(x: jax.Array) -> jax.Array:
-        padded = jnp.pad(x, [(0, -tokens.size % chunks)] + [(0, 0)] * (x.ndim - 1))
-        return padded.reshape(chunks, -1, *x.shape[1:])
+    def head(hidden: jax.Array, tokens: jax.Array) -> Any:
+        chunks = 1 if matrix is None else -(-len(tokens) * len(matrix) // LOGITS_PER_CHUNK)
+        if chunks == 1:
+            return of_chunk((hidden, tokens))
 
-    rows = (hidden.reshape(tokens.size, -1), tokens.reshape(-1))
-    chunks = -(-tokens.size * output_matrix.shape[0] // logits_per_chunk)
-    if chunks == 1:
-        results = of_chunk(rows)
-    else:  # The backward pass makes each chunk's logits again: keeping them would undo the saving.
-        results = jax.lax.map(jax.checkpoint(of_chunk, prevent_cse=False), jax.tree.map(split, rows))
-    return jax.tree.map(lambda x: x.reshape(-1)[: tokens.size].reshape(tokens.shape), results)
+        def split(x: jax.Array) -> jax.Array:
+            padded = jnp.pad(x, [(0, -len(tokens) % chunks)] + [(0, 0)] * (x.ndim - 1))
+            return padded.reshape(chunks, -1, *x.shape[1:])
+
+        # The backward pass makes each chunk's logits again: keeping them would undo the saving.
+        results = jax.lax.map(jax.checkpoint(of_chunk, prevent_cse=False), (split(hidden), split(tokens)))
+        return jax.tree.map(lambda x: x.reshape(-1)[: len(tokens)], results)
+
+    return head

@@ -11,6 +11,7 @@ from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from rlx.models.architecture import Architecture
+from rlx.models.base import LanguageModel
 from rlx.models.lora import ADAPTER_LEAVES, Lora
 from rlx.models.transformer import Transformer
 
@@ -56,7 +57,7 @@ class Network:
         """For use inside a compiled step, to which `base` is an argument."""
         return dataclasses.replace(self, base=base)
 
-    def bind(self, params: Params) -> Transformer:
+    def bind(self, params: Params) -> LanguageModel:
         """The model with these weights. Matrices are cast here, once, and not at every decoded token."""
         weights = flatten_dict(self.base or {}) | flatten_dict(params)
         cast = {path: x.astype(self.dtype) if path[-1] == "kernel" else x for path, x in weights.items()}

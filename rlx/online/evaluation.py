@@ -9,15 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rlx.generation.decoding import Decoding
+from rlx.generation.engine import Completions, generate
+from rlx.models.base import Prompts
 from rlx.models.network import Network, Params
-from rlx.models.transformer import Prompts
 from rlx.online import playing
 from rlx.online.diversity import Diversity
 from rlx.online.grading import Grader
 from rlx.online.results import Graded, Results
-from rlx.online.sampler import Completions, Decoding, sample
+from rlx.parallel import devices
 from rlx.rewards.keywords import TrainerState
-from rlx.run import devices
 from rlx.run.learner import Evaluation, Report
 from rlx.tasks.prompts import PromptSet
 from rlx.tasks.task import Row
@@ -67,7 +68,7 @@ class Evaluator:
             rows = self._prompts.rows[first : first + self._batch_size]
             # The last batch repeats its last prompt to keep the shape. The repeats are never graded.
             ids = np.minimum(first + np.arange(self._batch_size), count - 1)
-            batch = self._prompts.encode(np.tile(ids, (len(seeds), 1)), bucketed=False)
+            batch = self._prompts.encode(np.tile(ids, (len(seeds), 1)))
             draw = functools.partial(self._draw, params, base, decoding, np.array(seeds), np.full(len(seeds), first))
             drawn, played = self._sample(draw, batch, dict.fromkeys(members, rows))
             for index, results in graded.items():
@@ -96,7 +97,7 @@ class Evaluator:
         temperatures = jnp.append(jnp.full(self._samples, decoding.temperature), 0.0)
         decoding = Decoding(temperatures, decoding.top_p, group, self._new_tokens)
         if self._grader.dialogue is None:
-            return sample(model, batch, key, decoding, stopping, first)
+            return generate(model, batch, key, decoding, stopping, first)
         decoding = decoding.replace(temperature=jnp.tile(temperatures, self._batch_size)[:, None])
         return playing.sample_turn(self._grader.dialogue, model, batch, key, decoding, stopping, first * group, turn)
 

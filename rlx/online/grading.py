@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rlx.generation.engine import Completions
+from rlx.generation.stopping import Stopping
 from rlx.models.tokenizer import Tokenizer
-from rlx.online.sampler import Completions
-from rlx.online.stopping import Stopping
+from rlx.parallel import hosts
 from rlx.rewards.components import Rewards
 from rlx.rewards.keywords import TrainerState
 from rlx.rewards.verifier import END, Verifier
-from rlx.run import hosts
 from rlx.tasks.data import place_of
 from rlx.tasks.dialogue import SMALLEST_BUCKET, Dialogue
 from rlx.tasks.episodes import Episode

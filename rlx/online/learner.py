@@ -15,9 +15,9 @@ from rlx.online.rounds import Rounds
 from rlx.online.step import MOST_STEPS_IN_A_CALL, Frozen, Step
 from rlx.online.survey import surveyed
 from rlx.online.update import Settings, State
+from rlx.parallel import devices
 from rlx.rewards.built_in import text_of
 from rlx.rewards.verifier import as_bytes
-from rlx.run import devices
 from rlx.run.learner import Evaluation, Report
 from rlx.tasks.episodes import Episode
 from rlx.tasks.prompts import PromptSet

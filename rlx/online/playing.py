@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from rlx.models.transformer import Prompts, Transformer
-from rlx.online.sampler import Completions, Decoding, sample
-from rlx.online.stopping import Stopping
-from rlx.run import devices, hosts
+from rlx.generation.decoding import Decoding
+from rlx.generation.engine import Completions, generate
+from rlx.generation.stopping import Stopping
+from rlx.models.base import LanguageModel, Prompts
+from rlx.parallel import devices, hosts
 from rlx.tasks import episodes
 from rlx.tasks.dialogue import SMALLEST_BUCKET, Dialogue
 from rlx.tasks.episodes import Episode, Turn
@@ -23,7 +24,7 @@ DrawTurn = Callable[[Prompts, int], Completions]
 
 def sample_turn(
     dialogue: Dialogue,
-    model: Transformer,
+    model: LanguageModel,
     histories: Prompts,
     key: jax.Array,
     decoding: Decoding,
@@ -33,7 +34,7 @@ def sample_turn(
 ) -> Completions:
     """The compiled part of a `DrawTurn`. Histories differ, so each is a group of one."""
     decoding = decoding.replace(group_size=1, max_new_tokens=dialogue.max_turn_tokens)
-    return sample(model, histories, jax.random.fold_in(key, turn), decoding, stopping, first)
+    return generate(model, histories, jax.random.fold_in(key, turn), decoding, stopping, first)
 
 
 def play(

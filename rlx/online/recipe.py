@@ -4,7 +4,7 @@ Parts are pytree dataclasses. Their numbers are leaves, so runs that differ only
 compiled program.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -13,9 +13,8 @@ import jax.numpy as jnp
 from flax import struct
 
 from rlx import kernels
-from rlx.models.transformer import Transformer
+from rlx.models.base import LanguageModel
 from rlx.online.rollout import Rollout
-from rlx.run import devices
 
 Metrics = Mapping[str, jax.Array]
 
@@ -64,13 +63,9 @@ class Shaping(Part):
 class Models(NamedTuple):
     """The policy that sampled a rollout, and the reference if a part has asked for one."""
 
-    policy: Transformer
-    reference: Transformer | None
-    microbatches: int = 1
-
-    def over_groups(self, function: Callable[[Rollout], Any], rollout: Rollout) -> Any:
-        """`function(rollout)` in pieces and across the devices, for a pass through a model."""
-        return devices.map_rows(function, rollout, self.microbatches)
+    policy: LanguageModel
+    reference: LanguageModel | None
+    microbatches: int = 1  # For a pass through either, such as `rlx.models.logprobs.logprobs`.
 
 
 class Sizes(NamedTuple):
@@ -118,7 +113,7 @@ class Estimator(Part):
 
 
 class Tokens(NamedTuple):
-    """What a loss sees of some whole groups, `[b, G, T]`. Masked log-probabilities are 0."""
+    """What a loss sees of a whole minibatch, `[B, G, T]`. Masked log-probabilities are 0."""
 
     logp: jax.Array  # Of the policy being trained: the gradient flows through this and `entropy` alone.
     old_logp: jax.Array
@@ -132,7 +127,7 @@ class LossTerm(Part):
     """A part of the loss: the surrogate, or a penalty."""
 
     def weights(self, minibatch: Rollout, recipe_weights: jax.Array) -> jax.Array:
-        """Each token's weight `[B, G, T]`, fixed over the whole minibatch before devices split it."""
+        """Each token's weight `[B, G, T]`."""
         return recipe_weights
 
     def __call__(self, tokens: Tokens) -> tuple[jax.Array, Metrics]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from rlx.models.transformer import Prompts
+from rlx.models.base import Prompts, Sequences, extents
 
 
 class Rollout(struct.PyTreeNode):
@@ -34,13 +34,17 @@ class Rollout(struct.PyTreeNode):
     hindsight: Prompts | None = None  # [B, G, P]: the prompt with the episode's outcome in it.
 
     @property
+    def sequences(self) -> Sequences:
+        return Sequences(self.prompts, self.tokens, self.mask)
+
+    @property
     def lengths(self) -> jax.Array:
         return self.mask.sum(-1)
 
     @property
     def extents(self) -> jax.Array:
         """The tokens up to the last action, an environment's among them: what counts against the length limit."""
-        return jnp.where(self.mask, jnp.arange(self.mask.shape[-1]) + 1, 0).max(-1)
+        return extents(self.mask)
 
     def sum_by_turn(self, values: Any) -> jax.Array:
         """From tokens to turns. Both are `[B, G, T]`, and the first turn is at 0."""

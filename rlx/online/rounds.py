@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from rlx.models.transformer import Prompts
+from rlx.models.base import Prompts
 from rlx.online import playing
 from rlx.online.recipe import Recipe
 from rlx.online.step import Frozen, Round, Step
 from rlx.online.update import Settings, State
+from rlx.parallel import devices
 from rlx.rewards.keywords import TrainerState
-from rlx.run import devices
-from rlx.tasks.dialogue import SMALLEST_BUCKET, Dialogue
+from rlx.tasks.dialogue import Dialogue
 from rlx.tasks.episodes import Episode
-from rlx.tasks.prompts import PromptSet, padded_length
+from rlx.tasks.prompts import PromptSet
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Rounds:
         self, frozen: Frozen, state: State, ids: np.ndarray, rounds_done: int, members: Sequence[int]
     ) -> tuple[Round, dict[int, list[Episode]]]:
         """A round on the prompts `ids` `[members, B]`. Only `members` are scored, and the others get the first's."""
-        grader, prompts = self.step.grader, self.prompts.encode(ids, self._bucketed)
+        grader, prompts = self.step.grader, self.prompts.encode(ids)
         rows = {m: [self.prompts.rows[i] for i in ids[m]] for m in members}
         done, hindsight, played = np.full(len(ids), rounds_done), None, dict[int, list[Episode]]()
         if grader.dialogue is None:
@@ -58,17 +58,11 @@ class Rounds:
         step, steps, refitted = devices.member((state.step, self.settings.steps, state.refitted), member)
         return TrainerState(int(step), int(steps), refitted)
 
-    @property
-    def _bucketed(self) -> bool:
-        """Not where groups of several rounds share one array."""
-        return self.recipe.keep is None
-
     def _hindsight(self, dialogue: Dialogue, by_member: list[list[Episode]]) -> Prompts:
         """`[members, B, G, P]`. One that overflows the model's context loses its beginning."""
         room = self.step.updater.network.architecture.context - dialogue.max_tokens
         limit = min(self.prompts.longest + dialogue.hindsight_tokens, room)
         texts = [dialogue.prompt_in_hindsight(episode) for episodes in by_member for episode in episodes]
         rows = [ids[-limit:] for ids in dialogue.tokenizer.encode(texts)]
-        length = min(padded_length(max(map(len, rows)), SMALLEST_BUCKET), limit) if self._bucketed else limit
-        shape = (len(by_member), -1, self.settings.decoding.group_size, max(length, 2))
-        return Prompts(*(x.reshape(shape) for x in Prompts.pad(rows, length)))
+        shape = (len(by_member), -1, self.settings.decoding.group_size, max(limit, 2))
+        return Prompts(*(x.reshape(shape) for x in Prompts.pad(rows, limit)))

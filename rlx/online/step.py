@@ -7,17 +7,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from rlx.generation.engine import Completions, generate
+from rlx.models.base import Prompts
 from rlx.models.network import Params
-from rlx.models.transformer import Prompts
 from rlx.online import critic, playing
 from rlx.online.grading import Grader, Scores
 from rlx.online.pool import Pool
 from rlx.online.recipe import Metrics, Sizes
 from rlx.online.rollout import Rollout, rollout_metrics
-from rlx.online.sampler import Completions, sample
 from rlx.online.update import Settings, State, Updater
-from rlx.run import devices
-from rlx.run.repetition import repeat
+from rlx.parallel import devices
+from rlx.parallel.members import largest_of_members
+from rlx.parallel.repetition import repeat
 
 MOST_STEPS_IN_A_CALL = 32
 
@@ -68,7 +69,7 @@ class Step:
         self, settings: Settings, frozen: Frozen, state: State, prompts: Prompts, rounds_done: Any
     ) -> Completions:
         model, first = self._over(frozen).network.bind(state.params), rounds_done * len(prompts.tokens)
-        return sample(model, prompts, _step_keys(state)[0], settings.decoding, self.grader.stopping, first)
+        return generate(model, prompts, _step_keys(state)[0], settings.decoding, self.grader.stopping, first)
 
     def _sample_turn(
         self, settings: Settings, frozen: Frozen, state: State, histories: Prompts, rounds_done: Any, turn: Any
@@ -96,13 +97,21 @@ class Step:
         alone = Pool.of(rollout, metrics, keep)
         return alone if pool is None or keep is None else pool.joined(alone, keep)
 
-    def _learn(self, settings: Settings, frozen: Frozen, state: State, pool: Pool) -> tuple[State, Metrics]:
-        key = _step_keys(state)[1]
-        state, metrics = self._over(frozen)(settings, frozen.get("reference"), state, pool.batch(), key)
+    def _step(
+        self, settings: Settings, frozen: Frozen, state: State, collect: Callable[[State], Pool]
+    ) -> tuple[State, Metrics]:
+        """Take one step of online RL. `collect` samples and scores on the device, or hands over what the host has."""
+        updater = self._over(frozen)
+        pool = collect(state)
+        state, batch, estimate = updater.estimate_advantages(settings, frozen.get("reference"), state, pool.batch())
+        state, metrics = updater.update_policy(settings, state, batch, _step_keys(state)[1])
         if settings.recipe.keep is not None:
             metrics = {**metrics, "sampling/rounds": pool.rounds, "sampling/batch_filled": pool.kept.mean()}
         drawn = state.prompts_drawn + pool.rounds * len(pool.kept)
-        return state._replace(step=state.step + 1, prompts_drawn=drawn), {**pool.metrics, **metrics}
+        return state._replace(step=state.step + 1, prompts_drawn=drawn), {**pool.metrics, **metrics, **estimate.metrics}
+
+    def _learn(self, settings: Settings, frozen: Frozen, state: State, pool: Pool) -> tuple[State, Metrics]:
+        return self._step(settings, frozen, state, lambda _: pool)
 
     def _observe(self, settings: Settings, frozen: Frozen, state: State, pool: Pool) -> Any:
         models = self._over(frozen).models(frozen.get("reference"), state)
@@ -110,8 +119,10 @@ class Step:
 
     def _explain(self, settings: Settings, frozen: Frozen, state: State, pool: Pool) -> dict[str, jax.Array]:
         """What a step would credit each token with, `[B, G, T]`."""
-        _, rollout, estimate = self._over(frozen).estimate(settings, frozen.get("reference"), state, pool.batch())
-        return {**estimate.details, "advantage": jnp.where(rollout.mask, estimate.advantages, 0)}
+        _, batch, estimate = self._over(frozen).estimate_advantages(
+            settings, frozen.get("reference"), state, pool.batch()
+        )
+        return {**estimate.details, "advantage": jnp.where(batch.rollout.mask, estimate.advantages, 0)}
 
     def _over(self, frozen: Frozen) -> Updater:
         return dataclasses.replace(self.updater, network=self.updater.network.over(frozen.get("base")))
@@ -129,20 +140,19 @@ class Step:
             completions = self._sample(settings, frozen, state, prompts, rounds_done)
             return Round(chosen, prompts, completions, self.grader.compiled(prompt_bytes, completions))
 
-        def one_step(state: State) -> tuple[State, Metrics]:
+        def collect(state: State) -> Pool:
             def first_round() -> Pool:
                 return self._collect(settings, None, one_round(state, jnp.int32(0)))
 
             if keep is None:
-                return self._learn(settings, frozen, state, first_round())
-            pool = jax.lax.while_loop(
-                lambda pool: devices.largest_of_members(pool.wants_more(keep)) > 0,
+                return first_round()
+            return jax.lax.while_loop(
+                lambda pool: largest_of_members(pool.wants_more(keep)),
                 lambda pool: self._collect(settings, pool, one_round(state, pool.rounds)),
                 jax.tree.map(jnp.zeros_like, jax.eval_shape(first_round)),
             )
-            return self._learn(settings, frozen, state, pool)
 
-        return repeat(one_step, state, count, MOST_STEPS_IN_A_CALL)
+        return repeat(lambda state: self._step(settings, frozen, state, collect), state, count, MOST_STEPS_IN_A_CALL)
 
 
 def _step_keys(state: State) -> jax.Array:

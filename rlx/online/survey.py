@@ -11,7 +11,7 @@ from rlx.online.recipe import Survey
 from rlx.online.rounds import Rounds
 from rlx.online.step import Frozen
 from rlx.online.update import State
-from rlx.run import devices
+from rlx.parallel import devices
 from rlx.run.learner import Report
 
 _STREAM = 2**31 - 2  # In place of a run's seed.

@@ -1,21 +1,23 @@
 """From a scored rollout to new weights, for any recipe."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from rlx import kernels
-from rlx.models.logprobs import completion_logprobs, logprobs_and_entropies
+from rlx.generation.decoding import Decoding
+from rlx.models.base import LanguageModel
+from rlx.models.logprobs import Head, logprob_and_entropy_head, logprob_head, logprobs, token_outputs
 from rlx.models.network import Network, Params
 from rlx.online import critic
 from rlx.online.recipe import Estimate, Metrics, Models, Recipe, Tokens
-from rlx.online.rollout import Rollout
-from rlx.online.sampler import Decoding
+from rlx.online.rollout import Rollout, masked_mean
 from rlx.rewards.composition import Composition
-from rlx.run import devices
-from rlx.run.optimizer import Optimizer
+from rlx.training.optimizer import Optimizer
+from rlx.training.update import TrainState, update
 
 
 class Settings(NamedTuple):
@@ -36,12 +38,14 @@ class State(NamedTuple):
     step: jax.Array
     prompts_drawn: jax.Array
     shaping: tuple[Any, ...] = ()
-    critic: Any = None
+    critic: TrainState | None = None
     reference: Params | None = None  # Only one that is reset. A fixed one is among the learner's frozen weights.
     refitted: Any = None  # A reward model that is refitted between steps. A step only passes it on.
 
 
-class _Batch(NamedTuple):
+class Estimated(NamedTuple):
+    """A rollout as the recipe has shaped it, with what an update needs besides."""
+
     rollout: Rollout
     advantages: jax.Array
     returns: jax.Array | None
@@ -50,7 +54,7 @@ class _Batch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Updater:
-    """Makes `epochs` x `minibatches` updates from a rollout, inside a step from `devices.compile_step`."""
+    """Estimates a rollout's advantages, and makes `epochs` x `minibatches` updates from it."""
 
     network: Network
     epochs: int = 1
@@ -62,114 +66,115 @@ class Updater:
         """Whether there is a single update, whose own log-probabilities are the old ones."""
         return self.epochs * self.minibatches == 1
 
-    def __call__(
-        self, settings: Settings, reference: Params | None, state: State, rollout: Rollout, key: jax.Array
-    ) -> tuple[State, Metrics]:
-        sampler_logprobs = rollout.logprobs
-        state, rollout, estimate = self.estimate(settings, reference, state, rollout)
-        batch = _Batch(rollout, estimate.advantages, estimate.returns, sampler_logprobs)
-        if self.is_on_policy:
-            state, metrics = self._update(settings, state, batch)
-        else:
-            groups = len(rollout.prompt_ids)
-            orders = jax.vmap(lambda k: jax.random.permutation(k, groups))(jax.random.split(key, self.epochs))
-            minibatches = jax.tree.map(lambda x: x[orders.reshape(-1, groups // self.minibatches)], batch)
-            state, metrics = jax.lax.scan(lambda *both: self._update(settings, *both), state, minibatches)
-            metrics = jax.tree.map(jnp.mean, metrics)
-        if (every := settings.recipe.reset_reference_every) is not None and state.reference is not None:
-            state = state._replace(reference=_either((state.step + 1) % every == 0, state.params, state.reference))
-        return state, {**metrics, **estimate.metrics}
-
     def models(self, reference: Params | None, state: State) -> Models:
         reference = reference if state.reference is None else state.reference
         bound = None if reference is None else self.network.bind(reference)
-        return Models(self.network.bind(state.params), bound, self.microbatches)
+        return Models(self.network.bind(state.params), bound, self.microbatches * self.minibatches)
 
-    def estimate(
+    def estimate_advantages(
         self, settings: Settings, reference: Params | None, state: State, rollout: Rollout
-    ) -> tuple[State, Rollout, Estimate]:
-        """The rollout as the recipe has shaped it, and its advantages."""
+    ) -> tuple[State, Estimated, Estimate]:
+        """Score the rollout under the models that the recipe needs, shape its rewards, and call the estimator."""
+        models, sequences, sampler_logprobs = self.models(reference, state), rollout.sequences, rollout.logprobs
 
-        def of_all(function: Any, *arguments: Any) -> jax.Array:
-            return devices.map_rows(lambda rows: function(*arguments, rows), rollout, self.microbatches)
+        def under(model: LanguageModel) -> jax.Array:
+            return logprobs(model, *sequences, settings.decoding.temperature, models.microbatches)
 
-        reference = reference if state.reference is None else state.reference
-        rollout = rollout.replace(
-            # Not the sampler's: in bfloat16 they differ from the trainer's by more than a tight clip range.
-            logprobs=rollout.logprobs if self.is_on_policy else of_all(self._logprobs, settings, state.params),
-            ref_logprobs=None if reference is None else of_all(self._logprobs, settings, reference),
-            values=None if state.critic is None else of_all(critic.values_of, self.network, state.critic.params),
-        )
+        if (
+            not self.is_on_policy
+        ):  # In bfloat16 the sampler's differ from the trainer's by more than a tight clip range.
+            rollout = rollout.replace(logprobs=under(models.policy))
+        if models.reference is not None:
+            rollout = rollout.replace(ref_logprobs=under(models.reference))
+        if state.critic is not None:
+            values = token_outputs(*critic.bind(self.network, state.critic.params), sequences, models.microbatches)
+            rollout = rollout.replace(values=values)
         metrics, shaping = dict[str, jax.Array](), []
         for part, before in zip(settings.recipe.shaping, state.shaping, strict=True):
             rollout, after, more = part(rollout, before)
             metrics |= more
             shaping.append(after)
-        estimate = settings.recipe.advantages(rollout, state.estimator, self.models(reference, state))
+        estimate = settings.recipe.advantages(rollout, state.estimator, models)
         if rollout.values is not None and estimate.returns is not None:
             explained = critic.explained_variance(rollout.values, estimate.returns, rollout.scored_mask)
             metrics["critic/explained_variance"] = explained
         state = state._replace(estimator=estimate.state, shaping=tuple(shaping))
-        return state, rollout, estimate._replace(metrics={**metrics, **estimate.metrics})
+        batch = Estimated(rollout, estimate.advantages, estimate.returns, sampler_logprobs)
+        return state, batch, estimate._replace(metrics={**metrics, **estimate.metrics})
 
-    def _update(self, settings: Settings, state: State, minibatch: _Batch) -> tuple[State, Metrics]:
-        recipe, optimizer, before = settings.recipe, settings.optimizer, state
-        gradients, metrics = self._gradients(settings, state.params, minibatch)
-        params, moments, of_optimizer = optimizer.apply(gradients, state.optimizer, state.params, state.step)
-        state, metrics = state._replace(params=params, optimizer=moments), {**metrics, **of_optimizer}
-        if recipe.critic is not None:
-            assert minibatch.returns is not None
-            old = before.critic
-            gradients, more = critic.gradients_of(
-                self.network, recipe.critic, old.params, minibatch.rollout, minibatch.returns, self.microbatches
-            )
-            params, moments, _ = optimizer.apply(
-                gradients, old.optimizer, old.params, state.step, recipe.critic.lr_scale
-            )
-            state = _either(state.step < recipe.critic.pretrain_steps, before, state)
-            state, metrics = state._replace(critic=critic.CriticState(params, moments)), {**metrics, **more}
-        if recipe.keep is not None or recipe.shaping:
-            # Only these can leave a minibatch empty, and momentum and decay would then still move the weights.
-            state = _either(minibatch.rollout.mask.any(), state, before)
+    def update_policy(
+        self, settings: Settings, state: State, batch: Estimated, key: jax.Array
+    ) -> tuple[State, Metrics]:
+        """Update the policy, and any critic, on each minibatch in turn."""
+        if self.is_on_policy:
+            state, metrics = self._update(settings, state, batch)
+        else:
+            groups = len(batch.rollout.prompt_ids)
+            orders = jax.vmap(lambda k: jax.random.permutation(k, groups))(jax.random.split(key, self.epochs))
+            minibatches = jax.tree.map(lambda x: x[orders.reshape(-1, groups // self.minibatches)], batch)
+            state, metrics = jax.lax.scan(functools.partial(self._update, settings), state, minibatches)
+            metrics = jax.tree.map(jnp.mean, metrics)
+        if (every := settings.recipe.reset_reference_every) is not None and state.reference is not None:
+            state = state._replace(reference=_either((state.step + 1) % every == 0, state.params, state.reference))
         return state, metrics
 
-    def _logprobs(self, settings: Settings, params: Params, rollout: Rollout) -> jax.Array:
-        model, temperature = self.network.bind(params), settings.decoding.temperature
-        return jnp.where(rollout.mask, completion_logprobs(model, rollout.prompts, rollout.tokens, temperature), 0)
-
-    def _tokens(self, settings: Settings, params: Params, rows: _Batch) -> Tokens:
-        rollout, entropy = rows.rollout, None
-        if "entropy" in settings.recipe.needs:
-            model, temperature = self.network.bind(params), settings.decoding.temperature
-            logp, entropy = logprobs_and_entropies(model, rollout.prompts, rollout.tokens, temperature)
-            logp = jnp.where(rollout.mask, logp, 0)
-        else:
-            logp = self._logprobs(settings, params, rollout)
-        old_logp = jax.lax.stop_gradient(logp) if self.is_on_policy else rollout.logprobs
-        return Tokens(logp, old_logp, rollout.ref_logprobs, rows.advantages, rollout.mask, entropy)
-
-    def _gradients(self, settings: Settings, params: Params, minibatch: _Batch) -> tuple[Params, Metrics]:
-        recipe, mask = settings.recipe, minibatch.rollout.mask
-        recipe_weights = recipe.token_weights(mask)
-        weights = [term.weights(minibatch.rollout, recipe_weights) for term in recipe.terms]
-
-        def loss_of(params: Params, rows: _Batch, weights: list[jax.Array], mean_weights: jax.Array) -> Any:
-            tokens = self._tokens(settings, params, rows)
-            loss, per_token = recipe.loss(tokens, weights)
-            of_sequence = kernels.sequence_ratio(tokens.logp, tokens.old_logp, tokens.mask)[..., None]
-            per_token |= {
-                "ratio/token_spread": jnp.abs(tokens.logp - tokens.old_logp),
-                "ratio/sequence_spread": jnp.abs(jnp.log(jnp.maximum(of_sequence, 1e-30))),
-                "sampling/sampling_logp_difference/mean": jnp.abs(tokens.old_logp - rows.sampler_logprobs),
-            }
-            means = {name: jnp.sum(mean_weights * jnp.where(tokens.mask, x, 0)) for name, x in per_token.items()}
-            return loss, {"loss": loss, **means}
-
-        return devices.sum_over_rows(
-            lambda rows: jax.grad(loss_of, has_aux=True)(params, *rows),
-            (minibatch, weights, kernels.token_weights(mask, "token")),
-            self.microbatches,
+    def _update(self, settings: Settings, state: State, minibatch: Estimated) -> tuple[State, Metrics]:
+        recipe, rollout, before = settings.recipe, minibatch.rollout, state
+        descend = functools.partial(
+            update,
+            batch=rollout.sequences,
+            optimizer=settings.optimizer,
+            step=state.step,
+            microbatches=self.microbatches,
         )
+        sampled = {"logp": minibatch.sampler_logprobs}
+        sampled |= {"entropy": rollout.entropies} if "entropy" in recipe.needs else {}
+        policy = descend(
+            functools.partial(self._loss, recipe, minibatch),
+            functools.partial(self._bind, settings),
+            TrainState(state.params, state.optimizer),
+            known=sampled if self.is_on_policy else None,
+        )
+        gap = jnp.abs((policy.outputs["logp"] if self.is_on_policy else rollout.logprobs) - minibatch.sampler_logprobs)
+        metrics = policy.metrics | {"sampling/sampling_logp_difference/mean": masked_mean(gap, policy.computed)}
+        state = state._replace(**policy.state._asdict())
+        if recipe.critic is not None:
+            assert minibatch.returns is not None and before.critic is not None
+            fitted = descend(
+                functools.partial(critic.loss, recipe.critic, rollout, minibatch.returns),
+                functools.partial(critic.bind, self.network),
+                before.critic,
+                known=rollout.values if self.is_on_policy else None,
+                lr_scale=recipe.critic.lr_scale,
+            )
+            state = _either(state.step < recipe.critic.pretrain_steps, before, state)._replace(critic=fitted.state)
+            metrics["critic/loss"] = fitted.metrics["loss"]
+        if recipe.keep is not None or recipe.shaping:
+            # Only these can leave a minibatch empty, and momentum and decay would then still move the weights.
+            state = _either(rollout.mask.any(), state, before)
+        return state, metrics
+
+    def _bind(self, settings: Settings, params: Params) -> tuple[LanguageModel, Head]:
+        model, temperature = self.network.bind(params), settings.decoding.temperature
+        if "entropy" not in settings.recipe.needs:
+            return model, lambda *inputs: {"logp": logprob_head(model, temperature)(*inputs)}
+        both = logprob_and_entropy_head(model, temperature)
+        return model, lambda *inputs: dict(zip(("logp", "entropy"), both(*inputs), strict=True))
+
+    def _loss(self, recipe: Recipe, minibatch: Estimated, outputs: Metrics) -> tuple[jax.Array, Metrics]:
+        rollout, logp = minibatch.rollout, outputs["logp"]
+        old_logp = jax.lax.stop_gradient(logp) if self.is_on_policy else rollout.logprobs
+        tokens = Tokens(
+            logp, old_logp, rollout.ref_logprobs, minibatch.advantages, rollout.mask, outputs.get("entropy")
+        )
+        recipe_weights = recipe.token_weights(rollout.mask)
+        loss, per_token = recipe.loss(tokens, [term.weights(rollout, recipe_weights) for term in recipe.terms])
+        of_sequence = kernels.sequence_ratio(logp, old_logp, rollout.mask)[..., None]
+        per_token |= {
+            "ratio/token_spread": jnp.abs(logp - old_logp),
+            "ratio/sequence_spread": jnp.abs(jnp.log(jnp.maximum(of_sequence, 1e-30))),
+        }
+        return loss, {name: masked_mean(x, rollout.mask) for name, x in per_token.items()}
 
 
 def _either(condition: jax.Array, if_true: Any, if_false: Any) -> Any:

@@ -1,13 +1,12 @@
 from typing import Annotated, Any, ClassVar, Literal
 
 import jax
-import jax.numpy as jnp
 from pydantic import Field
 
-from rlx.models.logprobs import completion_logprobs
+from rlx.models.base import LanguageModel
+from rlx.models.logprobs import Head, logprob_head
 from rlx.models.network import Network, Params
 from rlx.preference.comparing import Comparing
-from rlx.supervised.batches import Batch
 from rlx.supervised.objective import Outputs
 
 Smoothing = Annotated[float, Field(ge=0, lt=0.5, description="The share of labels that are taken to be flipped.")]
@@ -30,9 +29,12 @@ class DPO(Comparing):
     label_smoothing: Smoothing = 0.0
     loss_type: Annotated[Literal["sigmoid", "ipo"], Field(description="DPO's own loss, or IPO's.")] = "sigmoid"
 
-    def outputs(self, network: Network, params: Params, batch: Batch) -> Outputs:
-        logprobs = completion_logprobs(network.bind(params), batch.prompts, batch.tokens)
-        return {"logps": jnp.where(batch.mask, logprobs, 0).sum(-1)}
+    def bind(self, network: Network, params: Params) -> tuple[LanguageModel, Head]:
+        model = network.bind(params)
+        return model, logprob_head(model)
+
+    def summed(self, by_token: jax.Array) -> Outputs:
+        return {"logps": by_token.sum(-1)}
 
     def rewards(self, outputs: Any, reference: Any) -> Any:
         return self.beta * (outputs["logps"] - reference["logps"])

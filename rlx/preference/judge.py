@@ -18,13 +18,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from rlx.errors import UserError
-from rlx.models.logprobs import tempered_logits
+from rlx.models.base import Prompts, Sequences, compute_dtype
+from rlx.models.logprobs import hidden_states, tempered_logits
 from rlx.models.network import Network, Params
 from rlx.models.source import ModelSource
-from rlx.models.transformer import Prompts
+from rlx.parallel import devices
 from rlx.preference.labels import Judged, Pair
 from rlx.preference.principles import as_text, fill
-from rlx.run import devices
 from rlx.run.console import warn
 from rlx.tasks.prompts import PromptFormat, padded_length
 
@@ -94,7 +94,7 @@ class Judge:
         count, architecture = padded_length(len(waiting), 1), self.model.architecture
         while count > 1:
             longest = max(len(asked.orders[0]) for asked in waiting[:count])
-            if 32 * count * architecture.activation_bytes(0, longest, 2) <= devices.activation_budget():
+            if 32 * count * architecture.activation_bytes(2 * longest) <= devices.activation_budget():
                 break
             count //= 2
         return count
@@ -159,6 +159,7 @@ def _letter_logprobs(
     """`[B, G, 2]`. It runs on one device, since of several processes only one may be asking."""
     with jax.default_matmul_precision("float32"):
         model = network.bind(params)
-        hidden = jnp.take_along_axis(model(prompts, rest), ends[..., None, None], axis=2)
+        is_end = jnp.arange(rest.shape[-1]) == ends[..., None]
+        hidden = hidden_states(model, Sequences(prompts, rest, is_end)).sum(2).astype(compute_dtype(model))
         logprobs = jax.nn.log_softmax(tempered_logits(hidden, model.output_matrix(), 1.0))
-        return jax.nn.logsumexp(jnp.where(letters, logprobs, -jnp.inf), axis=-1)
+        return jax.nn.logsumexp(jnp.where(letters, logprobs[:, :, None], -jnp.inf), axis=-1)

@@ -2,10 +2,11 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import jax
-import numpy as np
-from flax import nnx
+import jax.numpy as jnp
 
-from rlx.models.heads import RewardHead
+from rlx.models.base import LanguageModel, Sequences, extents
+from rlx.models.heads import init_scalar_head, scalar_head
+from rlx.models.logprobs import Head
 from rlx.models.network import Network, Params
 from rlx.preference.comparing import Comparing
 from rlx.supervised.batches import Batch
@@ -26,14 +27,18 @@ class RewardModel(Comparing):
     rates: ClassVar[tuple[float, float, float]] = (1e-3, 5e-5, 1e-5)
 
     def head(self, width: int) -> Params:
-        return {
-            "head": jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), nnx.to_pure_dict(RewardHead.abstract(width)[1]))
-        }
+        return {"head": init_scalar_head(width)}
 
-    def outputs(self, network: Network, params: Params, batch: Batch) -> Outputs:
-        head = nnx.merge(RewardHead.abstract(network.architecture.width)[0], params["head"])
-        trunk = network.bind({name: x for name, x in params.items() if name != "head"})
-        return {"scores": head(trunk, batch.prompts, batch.tokens, batch.mask)}
+    def sequences(self, batch: Batch) -> Sequences:
+        """An answer is scored once its last token has been read."""
+        is_last = jnp.arange(1, batch.mask.shape[-1] + 1) == extents(batch.mask)[..., None]
+        return Sequences(batch.prompts, batch.tokens, is_last).after_reading()
+
+    def bind(self, network: Network, params: Params) -> tuple[LanguageModel, Head]:
+        return network.bind({name: x for name, x in params.items() if name != "head"}), scalar_head(params["head"])
+
+    def summed(self, by_token: jax.Array) -> Outputs:
+        return {"scores": by_token.sum(-1)}
 
     def rewards(self, outputs: Any, reference: Any) -> Any:
         return outputs["scores"]

@@ -6,7 +6,7 @@ from flax import struct
 from pydantic import NonNegativeFloat, PositiveFloat
 
 from rlx.kernels import group_normalize
-from rlx.models.logprobs import completion_logprobs
+from rlx.models.logprobs import logprobs
 from rlx.online.recipe import Estimate, Models, Recipe
 from rlx.online.rollout import Rollout, masked_mean
 from rlx.recipes.estimators import WithinGroups
@@ -42,10 +42,10 @@ class Hindsight(struct.PyTreeNode):
     clip: float
     temperature: float
 
-    def ratios(self, rollout: Rollout, logprobs: jax.Array) -> jax.Array:
+    def ratios(self, rollout: Rollout, in_hindsight: jax.Array) -> jax.Array:
         """rho for each turn, `[B, G, T]`, from each token's log-probability in hindsight."""
         tokens = rollout.sum_by_turn(1.0)
-        scores = jnp.where(tokens > 0, jnp.exp(rollout.sum_by_turn(logprobs) / tokens / self.temperature), jnp.nan)
+        scores = jnp.where(tokens > 0, jnp.exp(rollout.sum_by_turn(in_hindsight) / tokens / self.temperature), jnp.nan)
         return jnp.clip(scores / jnp.nanmean(scores, -1, keepdims=True), 1 - self.clip, 1 + self.clip)
 
 
@@ -76,9 +76,8 @@ class TurnCredit(WithinGroups):
 
 def _in_hindsight(rollout: Rollout, models: Models) -> jax.Array:
     """Each episode has a prompt of its own here, so it is a group of one."""
-
-    def of_groups(groups: Rollout) -> jax.Array:
-        prompts, tokens = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), (groups.hindsight, groups.tokens))
-        return completion_logprobs(models.policy, prompts, tokens[:, None]).reshape(groups.tokens.shape)
-
-    return models.over_groups(of_groups, rollout)
+    prompts, *rows = jax.tree.map(
+        lambda x: x.reshape(-1, x.shape[-1]), (rollout.hindsight, rollout.tokens, rollout.mask)
+    )
+    tokens, mask = (x[:, None] for x in rows)
+    return logprobs(models.policy, prompts, tokens, mask, 1.0, models.microbatches).reshape(rollout.mask.shape)

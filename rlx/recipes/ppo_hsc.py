@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import struct
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
+from rlx.models.logprobs import hidden_states
 from rlx.online.recipe import Estimate, Estimator, Models, Recipe, Sizes, Survey
 from rlx.online.rollout import Rollout, masked_mean
 from rlx.recipes.library import NOTHING, Library, Metric, Trajectories
@@ -125,13 +126,8 @@ class Coverage(Estimator):
 
 def right_answers(rollout: Rollout, models: Models) -> Trajectories:
     """`[B, G]`, of which only the verified ones are present."""
-
-    def encode(groups: Rollout) -> jax.Array:
-        assert models.reference is not None
-        # State t has read the tokens before t, so the states of the answer's own tokens lie one place later.
-        hidden = models.reference(groups.prompts, jnp.pad(groups.tokens, [(0, 0), (0, 0), (0, 1)]))[:, :, 1:]
-        total = jnp.where(groups.mask[..., None], hidden.astype(jnp.float32), 0).sum(-2)
-        return total / jnp.maximum(groups.lengths, 1)[..., None]
-
+    assert models.reference is not None
+    hidden = hidden_states(models.reference, rollout.sequences.after_reading(), models.microbatches)
+    embeddings = hidden.sum(-2) / jnp.maximum(rollout.lengths, 1)[..., None]
     ids = jnp.where(rollout.correct & (rollout.lengths > 0), rollout.prompt_ids[:, None], NOTHING)
-    return Trajectories(ids, jnp.where(rollout.mask, rollout.tokens, NOTHING), models.over_groups(encode, rollout))
+    return Trajectories(ids, jnp.where(rollout.mask, rollout.tokens, NOTHING), embeddings)

@@ -16,8 +16,8 @@ import numpy as np
 from etils import epath
 
 from rlx.errors import RunFailed, UserError, first_line
+from rlx.parallel.devices import PyTree
 from rlx.run import storage
-from rlx.run.devices import PyTree
 from rlx.run.folder import CHECKPOINTS, RunFolder
 
 _FROZEN = "frozen"

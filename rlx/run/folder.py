@@ -144,6 +144,15 @@ class RunFolder:
             raise UserError(f"{self.path / place} is damaged: {error}") from error
 
 
+class WatchedFolder(RunFolder):
+    """The run folder as the other processes have it: they read it, and their writes go nowhere."""
+
+    def _ignore(self, *_: Any, **__: Any) -> Any:
+        return None
+
+    clear = write = append = _ignore
+
+
 def strict_json(value: Any, indent: int | None = None) -> str:
     """JSON has no NaN or infinity, so they are written as null."""
 

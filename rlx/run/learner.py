@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from rlx.run.devices import PyTree
+from rlx.parallel.devices import PyTree
 
 # (phase, done, total, figures to show). It raises if a signal has asked the run to stop.
 Report = Callable[[str, int, int, Mapping[str, Any]], None]

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from rlx.errors import Interrupted, UserError
-from rlx.run import devices, hosts, profiling
+from rlx.parallel import devices, hosts
+from rlx.run import profiling
 from rlx.run.console import Display
 from rlx.run.folder import PROFILE
 from rlx.run.learner import Learner

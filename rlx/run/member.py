@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from rlx.run import devices, hosts
+from rlx.parallel import devices, hosts
+from rlx.parallel.devices import PyTree
 from rlx.run.checkpoints import Checkpoints
 from rlx.run.curves import draw_curves
-from rlx.run.devices import PyTree
 from rlx.run.folder import CURVES, RunFolder
 from rlx.run.learner import Evaluation, Learner
 from rlx.run.record import Record

@@ -6,7 +6,7 @@ from types import FrameType
 from typing import Any, Self
 
 from rlx.errors import Interrupted
-from rlx.run import hosts
+from rlx.parallel import hosts
 
 
 class StopRequest:

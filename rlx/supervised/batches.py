@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from rlx.errors import UserError
+from rlx.models.base import Prompts
 from rlx.models.source import ModelSource
 from rlx.models.tokenizer import Tokenizer
-from rlx.models.transformer import Prompts
-from rlx.run import devices
+from rlx.parallel import devices
 from rlx.tasks.examples import Example
 from rlx.tasks.prompts import PromptFormat, padded_length
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rlx.models.base import Prompts
 from rlx.models.source import ModelSource
-from rlx.models.transformer import Prompts
 from rlx.supervised.batches import Batch
 from rlx.tasks.demonstrations import Demonstrate
 from rlx.tasks.dialogue import SMALLEST_BUCKET, Dialogue

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from rlx.models.network import Params
-from rlx.run import devices
+from rlx.parallel import devices
 from rlx.run.learner import Evaluation, Report
 from rlx.supervised.batches import Batch, Examples, over_batches
 from rlx.supervised.fitting import Fitter

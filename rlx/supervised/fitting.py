@@ -1,5 +1,6 @@
 """The compiled pieces of training on fixed examples. The warm start, SFT, DPO and reward models all run these."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,10 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from rlx.models.network import Network, Params
-from rlx.run import devices
-from rlx.run.optimizer import Optimizer
+from rlx.parallel import devices
 from rlx.supervised.batches import Batch
 from rlx.supervised.objective import Objective, Outputs
+from rlx.training.optimizer import Optimizer
+from rlx.training.update import TrainState, update
 
 
 class FitSettings(NamedTuple):
@@ -43,8 +45,7 @@ class Fitter:
         return FitState(params, settings.optimizer.init(params), jnp.int32(0))
 
     def _outputs(self, objective: Objective, base: Params | None, params: Params, batch: Batch) -> Outputs:
-        network = self.network.over(base)
-        return devices.map_rows(lambda rows: objective.outputs(network, params, rows), batch, self.microbatches)
+        return objective.outputs(self.network.over(base), params, batch, self.microbatches)
 
     def _remember(self, state: FitState, indices: jax.Array, outputs: Outputs) -> FitState:
         """What is known already stays, so that it does not depend on the batches in which it recurs."""
@@ -56,20 +57,22 @@ class Fitter:
     def _update(
         self, settings: FitSettings, base: Params | None, state: FitState, batch: Batch, indices: jax.Array | None
     ) -> tuple[FitState, dict[str, jax.Array]]:
-        objective, network = settings.objective, self.network.over(base)
-        share = 1 / jnp.maximum(objective.count(batch.mask.sum(-1)).sum(), 1)
+        objective, lengths = settings.objective, batch.mask.sum(-1)
+        reference, sequences = jax.tree.map(lambda x: x[indices], state.reference), objective.sequences(batch)
 
-        def loss_of(params: Params, rows: Batch, reference: Outputs | None) -> Any:
-            measured = objective.measure(
-                objective.outputs(network, params, rows), reference, rows.mask.sum(-1), rows.wins
-            )
-            means = {name: share * x.sum() for name, x in measured.items()}
+        def loss(by_token: Any) -> tuple[jax.Array, Outputs]:
+            measured = objective.measure(objective.summed(by_token), reference, lengths, batch.wins)
+            means = {name: x.sum() / jnp.maximum(objective.count(lengths).sum(), 1) for name, x in measured.items()}
             return means["loss"], means
 
-        gradients, metrics = devices.sum_over_rows(
-            lambda rows: jax.grad(loss_of, has_aux=True)(state.params, *rows),
-            (batch, jax.tree.map(lambda x: x[indices], state.reference)),
-            self.microbatches,
+        done = update(
+            loss,
+            functools.partial(objective.bind, self.network.over(base)),
+            TrainState(state.params, state.optimizer),
+            sequences,
+            settings.optimizer,
+            state.step,
+            microbatches=self.microbatches,
+            known=objective.stand_in(sequences),
         )
-        params, moments, more = settings.optimizer.apply(gradients, state.optimizer, state.params, state.step)
-        return state._replace(params=params, optimizer=moments, step=state.step + 1), metrics | more
+        return state._replace(**done.state._asdict(), step=state.step + 1), done.metrics

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from rlx.models.network import Params, Weights
-from rlx.run import devices
+from rlx.parallel import devices
 from rlx.run.learner import Evaluation, Report
 from rlx.supervised.batches import Examples, stack_batches
 from rlx.supervised.evaluation import HeldOut

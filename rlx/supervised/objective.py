@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from rlx.models.logprobs import logprobs_and_hits
+from rlx.models.base import LanguageModel, Sequences
+from rlx.models.logprobs import Head, logprob_and_hit_head, token_outputs
 from rlx.models.network import Network, Params
 from rlx.run.tunable import Tunable
 from rlx.supervised.batches import Batch
@@ -26,8 +27,24 @@ class Objective(Tunable):
         """First values of any weights besides the transformer's."""
         return {}
 
-    def outputs(self, network: Network, params: Params, batch: Batch) -> Outputs:
+    def sequences(self, batch: Batch) -> Sequences:
+        """Choose the tokens at which the head is read."""
+        return Sequences(batch.prompts, batch.tokens, batch.mask)
+
+    def bind(self, network: Network, params: Params) -> tuple[LanguageModel, Head]:
+        """Make the model and the head that gives its output at a token."""
         raise NotImplementedError
+
+    def summed(self, by_token: Any) -> Outputs:
+        """Sum the head's outputs over each answer's tokens."""
+        raise NotImplementedError
+
+    def stand_in(self, sequences: Sequences) -> Any:
+        """If the loss is linear in the head's outputs, make any outputs: its gradient is the same at all of them."""
+        return None
+
+    def outputs(self, network: Network, params: Params, batch: Batch, microbatches: int = 1) -> Outputs:
+        return self.summed(token_outputs(*self.bind(network, params), self.sequences(batch), microbatches))
 
     def count(self, lengths: jax.Array) -> jax.Array:
         """What each example `[B]` weighs, from the lengths of its answers `[B, K]`. One with none weighs 0."""
@@ -52,11 +69,20 @@ class SFT(Objective):
     score: ClassVar[str] = "loss"
     rates: ClassVar[tuple[float, float, float]] = (2e-3, 5e-5, 2e-5)
 
-    def outputs(self, network: Network, params: Params, batch: Batch) -> Outputs:
+    def sequences(self, batch: Batch) -> Sequences:
         """Of several answers, it imitates the best."""
-        logprobs, hits = logprobs_and_hits(network.bind(params), batch.prompts, batch.tokens[:, :1])
-        by_token = {"loss": -logprobs, "mean_token_accuracy": hits.astype(jnp.float32)}
-        return {name: jnp.where(batch.mask[:, :1], x, 0).sum((1, 2)) for name, x in by_token.items()}
+        return Sequences(batch.prompts, batch.tokens[:, :1], batch.mask[:, :1])
+
+    def bind(self, network: Network, params: Params) -> tuple[LanguageModel, Head]:
+        model = network.bind(params)
+        return model, logprob_and_hit_head(model)
+
+    def summed(self, by_token: Any) -> Outputs:
+        logprobs, hits = by_token
+        return {"loss": -logprobs.sum((1, 2)), "mean_token_accuracy": hits.sum((1, 2))}
+
+    def stand_in(self, sequences: Sequences) -> Any:
+        return (jnp.zeros(sequences.mask.shape),) * 2
 
     def count(self, lengths: jax.Array) -> jax.Array:
         return lengths[:, 0]

@@ -11,7 +11,7 @@ import numpy as np
 
 from rlx.errors import UserError
 from rlx.models.network import Network, Params
-from rlx.run import devices
+from rlx.parallel import devices
 from rlx.supervised.batches import Batch, Encoder, ExampleSet, over_batches
 from rlx.supervised.objective import Objective
 from rlx.tasks.examples import Example
@@ -47,7 +47,7 @@ def outputs_of(
     if tokenised.counts["answers_cut"]:
         warnings.warn(f"only the first {encoder.answer_limit} tokens of a longer answer are scored", stacklevel=1)
     of_prompt, of_answer = (padded_length(length, 1) for length in tokenised.lengths.max(0).tolist())
-    one_row = network.architecture.activation_bytes(of_prompt, of_answer, tokenised.most_answers)
+    one_row = network.architecture.activation_bytes(of_prompt + tokenised.most_answers * of_answer)
     fit = min(_MOST_ROWS, padded_length(len(examples), 1), devices.activation_budget() // (8 * one_row))
     compute = functools.partial(_outputs, objective, network.over(None), network.base, params)
     return over_batches(compute, tokenised, rows=1 << max(fit.bit_length() - 1, 0))

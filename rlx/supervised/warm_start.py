@@ -9,13 +9,13 @@ import optax
 from rlx.errors import Diverged
 from rlx.models.network import Network, Params, Weights
 from rlx.models.source import ModelSource
-from rlx.run import devices
+from rlx.parallel import devices
 from rlx.run.learner import Report
-from rlx.run.optimizer import Optimizer
 from rlx.supervised.batches import Examples
 from rlx.supervised.fitting import FitSettings, Fitter
 from rlx.supervised.learner import batch_of_step
 from rlx.supervised.objective import SFT
+from rlx.training.optimizer import Optimizer
 
 BATCH_ROWS = 64
 

@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from rlx.errors import UserError
+from rlx.models.base import Prompts
 from rlx.models.tokenizer import Tokenizer, utf8
-from rlx.models.transformer import Prompts
 from rlx.tasks.data import is_messages, place_of
 from rlx.tasks.formats.rows import FileRow
 from rlx.tasks.task import Row
 
-_SMALLEST_BUCKET = 64
 _FIELD = re.compile(r"\{([^{}]+)\}")
 
 
@@ -109,11 +108,9 @@ class PromptSet:
     def text(self, index: int) -> str:
         return self._texts[index]
 
-    def encode(self, indices: np.ndarray, bucketed: bool = True) -> Prompts:
-        """The prompts at `indices` `[...]`, padded to one of a few lengths so that few shapes are compiled."""
-        rows = self._tokenizer.encode([self._texts[index] for index in indices.flat])
-        bucket = padded_length(max(map(len, rows)), _SMALLEST_BUCKET)
-        padded = Prompts.pad(rows, min(bucket, self.longest) if bucketed else self.longest)
+    def encode(self, indices: np.ndarray) -> Prompts:
+        """The prompts at `indices` `[...]`, padded to the set's longest so that one shape is compiled."""
+        padded = Prompts.pad(self._tokenizer.encode([self._texts[index] for index in indices.flat]), self.longest)
         return Prompts(*(array.reshape(*indices.shape, -1) for array in padded))
 
     def draw(self, seed: int, position: int, count: int) -> np.ndarray:

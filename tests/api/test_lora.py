@@ -16,7 +16,7 @@ from rlx.api.setup import set_up
 from rlx.api.sources import adapter_of_run, open_model
 from rlx.api.sweeping import _of_test
 from rlx.models.network import Network
-from rlx.run import devices
+from rlx.parallel import devices
 from rlx.run.console import Display
 from rlx.run.folder import RunFolder
 

@@ -7,11 +7,11 @@ import tokenizers
 
 import rlx
 from rlx.api import user_code
+from rlx.generation.engine import Completions
+from rlx.generation.stopping import Stopping
 from rlx.models.tokenizer import Tokenizer
 from rlx.online import step
 from rlx.online.grading import Grader
-from rlx.online.sampler import Completions
-from rlx.online.stopping import Stopping
 from rlx.online.update import Updater
 from rlx.rewards.components import Rewards
 

@@ -14,7 +14,7 @@ from rlx.control.deep.reward_scale import RewardScale
 from rlx.control.learner import ControlLearner
 from rlx.control.replay import Replay
 from rlx.control.world import Transition
-from rlx.run import devices
+from rlx.parallel import devices
 
 KEY = jax.random.PRNGKey(0)
 needs_gymnax = pytest.mark.skipif(not importlib.util.find_spec("gymnax"), reason="needs the control extra")
@@ -144,7 +144,7 @@ def test_trpos_line_search_needs_a_gain_within_the_region(step, taken):
 
 @needs_gymnax
 def test_trpo_fills_its_trust_region_with_seeds_side_by_side():
-    """Without rlx.xla_flags some releases of JAX miscompile this, and the step's KL is below 0.001."""
+    """Without rlx.parallel.xla_flags some releases of JAX miscompile this, and the step's KL is below 0.001."""
     learner = ControlLearner.of(TRPO(max_kl=0.01), World.of(*ENVIRONMENTS["CartPole-v1"]()), seeds=[0, 1])
     _, metrics = learner.advance(*learner.init(None), 1, [])
     assert metrics["kl"].ravel().tolist() == pytest.approx([0.0075, 0.0075], abs=0.0025)

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 import pytest
 
+from rlx.models.base import Prompts
 from rlx.models.lora import Lora
 from rlx.models.network import Network
 from rlx.models.source import find_model
-from rlx.models.transformer import Prompts
 
 FIXTURES = Path(__file__).parent / "fixtures"
 LORA = Lora(rank=2, alpha=3.0)

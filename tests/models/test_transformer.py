@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from flax import nnx
 
+from rlx.models.base import Prompts
 from rlx.models.heads import RewardHead, ValueHead
 from rlx.models.logprobs import completion_logprobs
 from rlx.models.network import Network
 from rlx.models.source import find_model
-from rlx.models.transformer import Prompts
 
 FIXTURES = Path(__file__).parent / "fixtures"
 ROWS, GROUP, LENGTH = [[11, 12, 13], [21, 22, 23, 24, 25], [31]], 2, 6

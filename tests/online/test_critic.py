@@ -6,16 +6,16 @@ import optax
 import pytest
 
 from rlx import recipes
+from rlx.generation.decoding import Decoding
 from rlx.models.architecture import Architecture
+from rlx.models.base import Prompts
 from rlx.models.network import Network
-from rlx.models.transformer import Prompts
 from rlx.online import critic
 from rlx.online.rollout import Rollout
-from rlx.online.sampler import Decoding
 from rlx.online.step import Step
 from rlx.online.update import Settings, Updater
-from rlx.run import devices
-from rlx.run.optimizer import Optimizer
+from rlx.parallel import devices
+from rlx.training.optimizer import Optimizer
 
 NETWORK = Network(Architecture(4, 1, 8, 8, 1, 1, 8, context=8))
 MASK, ZEROS = np.ones((1, 2, 2), bool), np.zeros((1, 2, 2), np.float32)

@@ -9,7 +9,7 @@ import pytest
 import rlx
 from rlx.api.setup import set_up
 from rlx.models.source import find_model
-from rlx.run import devices
+from rlx.parallel import devices
 from rlx.run.console import Display
 
 pytestmark = pytest.mark.usefixtures("one_layer")

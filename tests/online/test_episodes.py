@@ -11,11 +11,11 @@ import rlx
 from rlx.api.setup import set_up
 from rlx.api.sources import open_model
 from rlx.cli import main
+from rlx.generation.engine import Completions
+from rlx.generation.stopping import Stopping
+from rlx.models.base import Prompts
 from rlx.models.tokenizer import byte_tokenizer
-from rlx.models.transformer import Prompts
 from rlx.online.playing import play
-from rlx.online.sampler import Completions
-from rlx.online.stopping import Stopping
 from rlx.rewards.of_episodes import success
 from rlx.run.console import Display
 from rlx.tasks.dialogue import Dialogue

@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from rlx.generation.decoding import Decoding, draw_token, keep_nucleus
+from rlx.generation.stopping import Stopping
+from rlx.models.base import Prompts
 from rlx.models.logprobs import completion_logprobs
 from rlx.models.network import Network
 from rlx.models.source import find_model
 from rlx.models.tokenizer import byte_tokenizer
-from rlx.models.transformer import Prompts
 from rlx.online import sampler
-from rlx.online.sampler import Decoding, draw_token, keep_nucleus, sample
-from rlx.online.stopping import Stopping
-from rlx.run import devices
+from rlx.parallel import devices
 
 FIXTURES = Path(__file__).parents[1] / "models" / "fixtures"
 VOCABULARY, GROUP, LIMIT = 10, 256, 5

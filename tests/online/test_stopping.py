@@ -10,8 +10,8 @@ import tokenizers
 from tokenizers import decoders
 
 from rlx.errors import UserError
+from rlx.generation.stopping import STOPPED, Stopping
 from rlx.models.tokenizer import Tokenizer, byte_tokenizer
-from rlx.online.stopping import STOPPED, Stopping
 
 # Each token as a vocabulary writes it, and the bytes that it stands for. "é" is C3 A9.
 PLAIN = {"</s>": b"</s>", "<tool>": b"<tool>", "a": b"a", "b": b"b", "ab": b"ab", "aab": b"aab"}
@@ -84,7 +84,7 @@ def test_tokens_that_the_model_lacks_are_left_out():
 
 def test_the_automaton_is_the_same_in_every_process():
     program = (
-        "from rlx.online.stopping import Stopping; from rlx.models.tokenizer import byte_tokenizer;"
+        "from rlx.generation.stopping import Stopping; from rlx.models.tokenizer import byte_tokenizer;"
         "print(Stopping.build(byte_tokenizer(), 257, ['abc', 'def', 'ghi', 'jkl']).transitions.tolist())"
     )
     environment = os.environ | {"PYTHONHASHSEED": "1"}

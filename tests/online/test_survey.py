@@ -10,7 +10,7 @@ from rlx.api.sharing import Shared
 from rlx.api.sources import open_model
 from rlx.models.network import Network, Weights
 from rlx.online import survey
-from rlx.run import devices
+from rlx.parallel import devices
 from rlx.run.console import Display
 
 pytestmark = pytest.mark.usefixtures("one_layer")

@@ -9,13 +9,13 @@ import optax
 import pytest
 
 from rlx import kernels
-from rlx.models.transformer import Prompts
+from rlx.generation.decoding import Decoding
+from rlx.models.base import Prompts
 from rlx.online.rollout import Rollout, rollout_metrics
-from rlx.online.sampler import Decoding
 from rlx.online.update import Settings, State, Updater
+from rlx.parallel import devices
 from rlx.recipes import Clipped, Estimate, Estimator, GroupZScore, LossTerm, Recipe, grpo
-from rlx.run import devices
-from rlx.run.optimizer import Optimizer
+from rlx.training.optimizer import Optimizer
 
 VOCABULARY = 3
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from rlx.models.transformer import Prompts
+from rlx.models.base import Prompts
 from rlx.online.rollout import Rollout
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rlx import recipes
-from rlx.models.transformer import Prompts
+from rlx.models.base import Prompts
 
 # The environment's tokens are 0. The first episode has a turn of two tokens.
 TURNS = np.array([[[1, 1, 0, 2, 0, 3], [1, 0, 0, 2, 0, 0], [1, 0, 2, 0, 3, 0]]])

@@ -3,7 +3,7 @@ import numpy as np
 import optax
 import pytest
 
-from rlx.run.optimizer import Optimizer
+from rlx.training.optimizer import Optimizer
 
 PLAIN = Optimizer(lr=1.0, warmup_steps=0, schedule_steps=0, weight_decay=0.0, max_grad_norm=None, schedule="constant")
 

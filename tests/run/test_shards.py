@@ -10,7 +10,8 @@ import numpy as np
 import optax
 import pytest
 
-from rlx.run import adamw, devices
+from rlx.parallel import devices
+from rlx.run import adamw
 
 
 def test_each_device_holds_a_third_of_the_moments_and_the_weights_are_optaxs():

@@ -1,4 +1,4 @@
-"""Arrays of which each device holds only a part. `run/devices.py` cuts and joins them at the edge of a step."""
+"""Arrays of which each device holds only a part. `devices.py` cuts and joins them at the edge of a step."""
 
 import math
 from collections.abc import Callable, Sequence

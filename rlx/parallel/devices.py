@@ -1,8 +1,8 @@
-"""The only module that knows how work is spread over devices.
+"""How work is spread over devices.
 
-A compiled function sees whole, replicated arguments and is written as if for one device. It hands
-its heavy parts to `map_rows` or `sum_over_rows`, which give each device its share of the rows. So
-every statistic is taken over the whole batch, and devices and microbatches only add.
+A compiled function sees whole, replicated arguments and is written as if for one device. Its heavy parts take their
+share of the rows from `map_rows`, or from `my_share` and `sum_over_devices`. So every statistic is taken over the whole
+batch, and devices only add. Under plain `jax.jit` those three leave all the work to the one device.
 
 Arguments carry a leading member axis, one entry for each run that trains side by side. Where the
 members divide evenly among the devices, each device takes whole members, and none waits for another.
@@ -23,12 +23,12 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.flatten_util import ravel_pytree
 
-from rlx.run import shards
-from rlx.run.shards import DEVICES, Sharded
+from rlx.parallel import shards
+from rlx.parallel.shards import DEVICES, Sharded
 
 PyTree = Any
 
-_MEMBERS, _SPREAD = "members", "spread"
+_SPREAD = "spread"
 _SMALL_LEAF = 2**20
 _CPU_ACTIVATION_BYTES = 2 * 2**30
 
@@ -47,7 +47,6 @@ def compile_step(function: Callable[..., Any], *, donate: int | None = None) -> 
             of_member = jax.vmap(
                 lambda leaves: function(*jax.tree.unflatten(structure, leaves)),
                 in_axes=(axes,),
-                axis_name=_MEMBERS,
                 axis_size=_members(arguments),
             )
             return of_member([x if len(x) > 1 else x[0] for x in leaves])
@@ -79,35 +78,53 @@ def compile_step(function: Callable[..., Any], *, donate: int | None = None) -> 
     return call
 
 
-def map_rows(function: Callable[[PyTree], PyTree], batch: PyTree, microbatches: int = 1) -> PyTree:
-    """`function(batch)`, for a function that treats each row of the leading axis alone."""
-    rows = _rows(batch)
-    pieces = _my_pieces(batch, microbatches)
-    results = jax.lax.all_gather(jax.lax.map(function, pieces), DEVICES)
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:])[:rows], results)
+def count() -> int:
+    """Count the devices of all processes."""
+    return jax.device_count()
 
 
-def sum_over_rows(function: Callable[[PyTree], PyTree], batch: PyTree, microbatches: int = 1) -> PyTree:
-    """`function(batch)`, for a function that sums over rows and gives 0 for a row of zeros."""
-    pieces = _my_pieces(batch, microbatches)
-    first = jax.tree.map(lambda x: x[0], pieces)
-    if _rows(pieces) == 1:
-        total = function(first)
-    else:
-        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, first))
-        total, _ = jax.lax.scan(lambda sum_, x: (jax.tree.map(jnp.add, sum_, function(x)), None), zeros, pieces)
-    if jax.lax.axis_size(DEVICES) == 1:
-        return total
+def axis_size() -> int:
+    """Count the devices that share the work of the function being traced. Under plain `jax.jit` that is one."""
+    try:
+        return jax.lax.axis_size(DEVICES)
+    except NameError:
+        return 1
+
+
+def map_rows(function: Callable[[PyTree], PyTree], batch: PyTree) -> PyTree:
+    """Return `function(batch)`, for a function that treats each row of the leading axis alone.
+
+    Each device takes as many rows, and rows of zeros fill in where they do not divide.
+    """
+    rows, size = len(jax.tree.leaves(batch)[0]), axis_size()
+    if size == 1:
+        return function(batch)
+
+    def mine(x: jax.Array) -> jax.Array:
+        padded = jnp.pad(x, [(0, -rows % size)] + [(0, 0)] * (x.ndim - 1))
+        return padded.reshape(size, -1, *x.shape[1:])[jax.lax.axis_index(DEVICES)]
+
+    results = jax.lax.all_gather(function(jax.tree.map(mine, batch)), DEVICES, tiled=True)
+    return jax.tree.map(lambda x: x[:rows], results)
+
+
+def my_share(costs: jax.Array) -> jax.Array:
+    """Mark this device's items. Each device gets a run of them, and the runs cost about the same."""
+    if axis_size() == 1:
+        return jnp.ones(costs.shape, bool)
+    middles = costs.cumsum() - (costs + 1) // 2
+    return middles // jnp.maximum(-(-costs.sum() // axis_size()), 1) == jax.lax.axis_index(DEVICES)
+
+
+def sum_over_devices(tree: PyTree) -> PyTree:
+    """Add up a tree of float32 arrays over the devices."""
+    if axis_size() == 1:
+        return tree
     # One collective for all the small leaves: one for each is many times slower between processes. Joining the large
     # ones too would copy them.
-    flat, unflatten = ravel_pytree([x for x in jax.tree.leaves(total) if x.size <= _SMALL_LEAF])
+    flat, unflatten = ravel_pytree([x for x in jax.tree.leaves(tree) if x.size <= _SMALL_LEAF])
     small = iter(unflatten(jax.lax.psum(flat, DEVICES)))
-    return jax.tree.map(lambda x: next(small) if x.size <= _SMALL_LEAF else jax.lax.psum(x, DEVICES), total)
-
-
-def largest_of_members(value: jax.Array) -> jax.Array:
-    """For a loop's condition: one that differs by member makes every iteration copy the loop's state."""
-    return jax.lax.pmax(value.astype(jnp.int32), _MEMBERS)
+    return jax.tree.map(lambda x: next(small) if x.size <= _SMALL_LEAF else jax.lax.psum(x, DEVICES), tree)
 
 
 def stack_members(members: Sequence[PyTree]) -> PyTree:
@@ -206,20 +223,3 @@ def _spread_spec(leaf: Any) -> jax.P:
 
 def _members(tree: PyTree) -> int:
     return max(map(len, jax.tree.leaves(tree)), default=1)
-
-
-def _rows(batch: PyTree) -> int:
-    return jax.tree.leaves(batch)[0].shape[0]
-
-
-def _my_pieces(batch: PyTree, microbatches: int) -> PyTree:
-    """This device's rows as `[pieces, rows of a piece, ...]`, with rows of zeros where they do not divide."""
-    rows, devices = _rows(batch), jax.lax.axis_size(DEVICES)
-    piece_rows = -(-rows // (devices * microbatches))
-    pieces = -(-rows // (devices * piece_rows))
-
-    def mine(x: jax.Array) -> jax.Array:
-        padded = jnp.pad(x, [(0, devices * pieces * piece_rows - rows)] + [(0, 0)] * (x.ndim - 1))
-        return padded.reshape(devices, pieces, piece_rows, *x.shape[1:])[jax.lax.axis_index(DEVICES)]
-
-    return jax.tree.map(mine, batch)

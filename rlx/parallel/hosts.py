@@ -12,7 +12,6 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from rlx.errors import RunFailed, UserError, first_line
-from rlx.run.folder import RunFolder
 
 Plain = TypeVar("Plain")  # Anything that JSON holds.
 Made = TypeVar("Made")
@@ -94,12 +93,3 @@ def leave(status: int) -> int:
         sys.stderr.flush()
         os._exit(status)
     return status
-
-
-class WatchedFolder(RunFolder):
-    """The run folder as the other processes have it: they read it, and their writes go nowhere."""
-
-    def _ignore(self, *_: Any, **__: Any) -> Any:
-        return None
-
-    clear = write = append = _ignore

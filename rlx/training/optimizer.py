@@ -1,14 +1,24 @@
 """AdamW with a schedule and gradient clipping, whose numbers may differ between members."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
 
-from rlx.run import adamw
-from rlx.run.devices import PyTree
+from rlx.parallel.devices import PyTree
+from rlx.parallel.shards import Sharded, is_sharded
+
+_NOT_DECAYED = ("bias", "scale")  # As in transformers.
+
+
+class Moments(NamedTuple):
+    """The state of optax's AdamW, with moments that the devices share out. Checkpoints hold these names."""
+
+    updates: jax.Array
+    mean: PyTree
+    square: PyTree
 
 
 class Optimizer(struct.PyTreeNode):
@@ -30,7 +40,9 @@ class Optimizer(struct.PyTreeNode):
         return self.lr * jnp.minimum((step + 1) / jnp.maximum(self.warmup_steps, 1), 1) * decay
 
     def init(self, params: PyTree) -> PyTree:
-        return adamw.init(params) if self.custom is None else self.custom.init(params)
+        if self.custom is not None:
+            return self.custom.init(params)
+        return Moments(jnp.int32(0), *(jax.tree.map(lambda x: Sharded(jnp.zeros_like(x)), params) for _ in range(2)))
 
     def apply(
         self, gradients: PyTree, state: PyTree, params: PyTree, step: jax.Array, scale: Any = 1.0
@@ -41,6 +53,20 @@ class Optimizer(struct.PyTreeNode):
             gradients = optax.tree.scale(jnp.minimum(self.max_grad_norm / metrics["grad_norm"], 1), gradients)
         if self.custom is None:
             rate = metrics["learning_rate"] = self.rate(step)
-            return *adamw.apply(gradients, state, params, scale * rate, self.weight_decay), metrics
+            return *_adamw(gradients, state, params, scale * rate, self.weight_decay), metrics
         updates, state = self.custom.update(gradients, state, params)
         return optax.apply_updates(params, optax.tree.scale(scale, updates)), state, metrics
+
+
+def _adamw(gradients: PyTree, moments: Moments, params: PyTree, rate: Any, weight_decay: Any) -> tuple[PyTree, Moments]:
+    """Take a step of optax's AdamW on this device's part of the weights, and gather the parts."""
+
+    def each(function: Any, *trees: PyTree) -> PyTree:
+        return jax.tree.map(function, moments.mean, *trees, is_leaf=is_sharded)
+
+    is_decayed = jax.tree.map_with_path(lambda path, _: path[-1].key not in _NOT_DECAYED, params)
+    adamw, mine = optax.adamw(rate, weight_decay=weight_decay, mask=is_decayed), each(Sharded.part_of, params)
+    adam = optax.ScaleByAdamState(moments.updates, *(each(lambda _, x: x.array, tree) for tree in moments[1:]))
+    updates, (adam, *_) = adamw.update(each(Sharded.part_of, gradients), (adam, *adamw.init(mine)[1:]), mine)
+    mean, square = (each(lambda old, new: old.replace(array=new), tree) for tree in (adam.mu, adam.nu))
+    return each(Sharded.whole_of, optax.apply_updates(mine, updates)), Moments(adam.count, mean, square)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from rlx.run import devices
-from rlx.run.devices import PyTree
+from rlx.parallel.devices import PyTree
+from rlx.parallel.members import largest_of_members
 
 
 def repeat(
@@ -23,4 +23,4 @@ def repeat(
         return state, jax.tree.map(lambda past, new: past.at[index].set(new), carry[1], metrics)
 
     record = jax.tree.map(lambda x: jnp.zeros(most, x.dtype), jax.eval_shape(one_step, state)[1])
-    return jax.lax.fori_loop(0, devices.largest_of_members(count), step_and_record, (state, record))
+    return jax.lax.fori_loop(0, largest_of_members(count), step_and_record, (state, record))

@@ -1,0 +1,222 @@
+"""Sample groups of completions in one compiled program, whose cost follows the tokens that it draws.
+
+`generate` is `prefill` and then `decode`. To go on from the KV cache, as after a tool's reply, call those two and
+`extend` yourself. A token's random key follows from its row's key and its position, so the order in which rows are
+worked on never changes a sample.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from rlx.generation.cache import Cache, CachedAttention, DenseCache, cache_layout
+from rlx.generation.decoding import Decoding, draw_token, keep_nucleus
+from rlx.generation.stopping import STOPPED, Stopping
+from rlx.models.base import LanguageModel, Prompts
+from rlx.models.logprobs import tempered_logits
+from rlx.models.packing import locate
+from rlx.parallel import devices
+from rlx.parallel.members import largest_of_members
+
+_PIECE, _CPU_PIECES, _ACCELERATOR_PIECES = 32, 8, 256  # Prefill reads that many pieces of that many tokens at a time.
+_CPU_ROWS, _ACCELERATOR_ROWS, _LAST_ROWS = 128, 256, 8
+_STRIDE = 32  # Rows that are within one stride of each other's length are decoded together.
+_FIRST_ROOM, _GROWTH = 512, 8
+_GPU_TOKENS_A_CHECK = 16
+
+
+class Completions(NamedTuple):
+    """`[B, G, T]`, and 0 wherever `mask` is not set. The token that ends a completion is inside the mask."""
+
+    tokens: jax.Array
+    mask: jax.Array
+    logprobs: jax.Array  # At the sampling temperature (1 if greedy), before top-p: what the trainer computes.
+    entropies: jax.Array
+    truncated: jax.Array  # [B, G]: reached the length limit without ending.
+    turns: jax.Array | None = None  # Of episodes, as in a Rollout. Their `tokens` hold the environment's too.
+
+
+class Context(NamedTuple):
+    """What each of N = B x G rows has read."""
+
+    cache: Cache
+    lengths: jax.Array  # [N]: the tokens in the cache.
+    pending: jax.Array  # [N]: the latest token, which is not in the cache yet.
+    room: jax.Array  # [N]: the tokens that may still be added.
+
+
+def generate(
+    model: LanguageModel, prompts: Prompts, key: jax.Array, decoding: Decoding, stopping: Stopping, first: Any = 0
+) -> Completions:
+    """Sample a group of completions for each prompt. The devices share the prompts.
+
+    `first` is the place of the first prompt, where a larger set is sampled batch by batch.
+    """
+    size, limit = decoding.group_size, decoding.max_new_tokens
+
+    def finish(decoder: "_Decoder", progress: _Progress, room: int) -> Completions:
+        """A cache must be cleared before use, so one for a generous limit is made only once a row needs it."""
+        progress = decoder.run(progress)
+        if room == limit:
+            return progress.completions(size)
+        more, context = min(_GROWTH * room, limit) - room, progress.context
+
+        def go_on() -> Completions:
+            grown = context._replace(cache=context.cache.grow(more), room=context.room + more)  # type: ignore[union-attr]
+            return finish(decoder, progress._replace(context=grown), room + more)
+
+        is_cut = largest_of_members(jnp.any(progress.stop_state != STOPPED))
+        return jax.lax.cond(is_cut, go_on, lambda: progress.completions(size))
+
+    def of_prompts(mine: Any) -> Completions:
+        prompts, keys, temperature = mine
+        room = limit if cache_layout(model) is DenseCache else min(limit, _FIRST_ROOM)
+        decoder = _Decoder(model, keys, decoding.replace(temperature=temperature), stopping)
+        return finish(decoder, _Progress.start(prefill(model, prompts, size, room), limit), room)
+
+    keys = row_keys(key, len(prompts.tokens), size, first)
+    return devices.map_rows(of_prompts, (prompts, keys, jnp.broadcast_to(decoding.temperature, keys.shape[:2])))
+
+
+def row_keys(key: jax.Array, prompts: int, group_size: int, first: Any = 0) -> jax.Array:
+    """Make each row's key `[B, G]` from its place in the whole batch, whichever device draws it."""
+    rows = first * group_size + jnp.arange(prompts * group_size).reshape(prompts, group_size)
+    return jax.vmap(jax.vmap(lambda row: jax.random.fold_in(key, row)))(rows)
+
+
+def prefill(model: LanguageModel, prompts: Prompts, group_size: int, room: int) -> Context:
+    """Read each prompt once, into a cache in which each row of its group has `room` for that many more tokens."""
+    count, cache = len(prompts.tokens), cache_layout(model).empty(model, prompts, group_size, room)
+    cache = _read(model, cache, prompts, jnp.arange(count) * group_size, jnp.zeros(count, int))
+    # A prompt that only pads a batch gets no room, and so no tokens.
+    by_prompt = (prompts.shared_lengths, prompts.tokens[:, -1], room * prompts.mask[:, -1])
+    lengths, pending, rooms = (jnp.repeat(x, group_size) for x in by_prompt)
+    return Context(cache.share_prompts(), lengths, pending, rooms)
+
+
+def extend(model: LanguageModel, context: Context, replies: Prompts) -> Context:
+    """Add tokens `[N, P]` that the model did not write. A row that lacks room for its reply is left with none."""
+    counts = jnp.sum(replies.mask, -1)
+    fits = counts <= context.room
+    counts, rows, width = counts * fits, jnp.arange(len(counts)), replies.tokens.shape[1]
+    tokens = jnp.pad(replies.tokens, [(0, 0), (1, 0)]).at[rows, width - counts].set(context.pending)
+    joined = Prompts(tokens, jnp.arange(width + 1) >= width - counts[:, None])
+    cache = _read(model, context.cache, joined, rows, context.lengths)
+    return Context(cache, context.lengths + counts, tokens[:, -1], fits * (context.room - counts))
+
+
+def decode(
+    model: LanguageModel, context: Context, keys: jax.Array, decoding: Decoding, stopping: Stopping
+) -> tuple[Completions, Context]:
+    """Sample each row until it stops, reaches `max_new_tokens`, or has no room. `keys` are from `row_keys`."""
+    progress = _Decoder(model, keys, decoding, stopping).run(_Progress.start(context, decoding.max_new_tokens))
+    return progress.completions(keys.shape[1]), progress.context
+
+
+def _read(model: LanguageModel, cache: Cache, texts: Prompts, rows: jax.Array, starts: jax.Array) -> Cache:
+    """Write all but the last token of each text into the cache's `rows`, from their positions `starts`.
+
+    Texts are cut into pieces, and only the pieces that hold tokens are read, so a long text costs a short one nothing.
+    """
+    piece, lengths = max(min(_PIECE, texts.tokens.shape[1] - 1), 2), texts.shared_lengths
+    most = len(rows) * -(-(texts.tokens.shape[1] - 1) // piece)
+    at_once = min(most, _CPU_PIECES if jax.default_backend() == "cpu" else _ACCELERATOR_PIECES)
+    pieces = -(-lengths // piece)
+    table = [x.reshape(-1, at_once) for x in locate(pieces, -(-most // at_once) * at_once)]
+    forward = _unrolled(model, at_once * piece) if isinstance(cache, DenseCache) else model
+
+    def read_block(index: jax.Array, cache: Cache) -> Cache:
+        text, number, is_real = (x[index, :, None] for x in table)
+        offsets = number * piece + jnp.arange(piece)
+        positions = jnp.where(is_real & (offsets < lengths[text]), starts[text] + offsets, -1)
+        attend = CachedAttention(rows[text[:, 0]], positions)
+        return forward(texts.at(text, offsets), jnp.maximum(positions, 0), attend, cache)[1]
+
+    return jax.lax.fori_loop(0, largest_of_members(-(-pieces.sum() // at_once)), read_block, cache)
+
+
+def _unrolled(model: Any, rows: int) -> Callable[..., Any]:
+    return model.unrolled(rows) if hasattr(model, "unrolled") else model
+
+
+class _Progress(NamedTuple):
+    context: Context
+    drawn: jax.Array  # [N]: the tokens so far.
+    stop_state: jax.Array  # [N]
+    record: tuple[jax.Array, ...]  # [N, T]: tokens, log-probabilities and entropies.
+
+    @classmethod
+    def start(cls, context: Context, limit: int) -> "_Progress":
+        rows = len(context.room)
+        record = tuple(jnp.zeros((rows, limit), dtype) for dtype in (jnp.int32, jnp.float32, jnp.float32))
+        return cls(context, jnp.zeros(rows, int), jnp.where(context.room > 0, 0, STOPPED), record)
+
+    @property
+    def is_live(self) -> jax.Array:
+        return (self.stop_state != STOPPED) & (self.context.room > 0) & (self.drawn < self.record[0].shape[1])
+
+    def completions(self, group_size: int) -> Completions:
+        tokens, logprobs, entropies = self.record
+        arrays = (tokens, jnp.arange(tokens.shape[1]) < self.drawn[:, None], logprobs, entropies)
+        return Completions(*(x.reshape(-1, group_size, *x.shape[1:]) for x in (*arrays, self.stop_state != STOPPED)))
+
+
+class _Decoder:
+    """Draws a token for a block of live rows at a time. A row that ends gives its place to one that waits."""
+
+    def __init__(self, model: LanguageModel, keys: jax.Array, decoding: Decoding, stopping: Stopping) -> None:
+        count, backend = keys.shape[0] * keys.shape[1], jax.default_backend()
+        # A GPU decodes few rows no faster than many, and its kernel skips the rows that have ended.
+        most = {"cpu": _CPU_ROWS, "gpu": count}.get(backend, _ACCELERATOR_ROWS)
+        self._sizes = [min(count, most)]
+        if backend == "cpu" and count > 2 * _LAST_ROWS and decoding.max_new_tokens > 2 * _STRIDE:
+            self._sizes.append(_LAST_ROWS)  # For the few rows that outlast the others.
+        self._tokens_a_check = _GPU_TOKENS_A_CHECK if backend == "gpu" else 1
+        self._forward, self._output_matrix = _unrolled(model, self._sizes[0]), model.output_matrix()
+        self._keys, self._top_p = keys.reshape(count, *keys.shape[2:]), decoding.top_p
+        self._temperatures = jnp.broadcast_to(decoding.temperature, keys.shape[:2]).reshape(count)
+        self._transitions = jnp.asarray(stopping.transitions)
+
+    def run(self, progress: _Progress) -> _Progress:
+        for size, smaller in zip(self._sizes, [*self._sizes[1:], 0], strict=True):
+            progress = self._until(smaller, size, progress)
+        return progress
+
+    def _until(self, left: int, size: int, progress: _Progress) -> _Progress:
+        """Decode `size` rows at a time, until no more than `left` are live."""
+
+        def some_tokens(progress: _Progress) -> _Progress:
+            # A GPU asks the host whether a loop goes on, unless its count is fixed.
+            return jax.lax.fori_loop(0, self._tokens_a_check, lambda _, x: self._next_tokens(size, x), progress)
+
+        return jax.lax.while_loop(lambda x: largest_of_members(x.is_live.sum()) > left, some_tokens, progress)
+
+    def _next_tokens(self, size: int, progress: _Progress) -> _Progress:
+        context, count = progress.context, len(progress.drawn)
+        rows = jnp.arange(count)
+        if size < count:  # The shortest first. Within a stride the same rows go on, and their cache stays near.
+            rows = jax.lax.top_k(jnp.where(progress.is_live, -(context.lengths // _STRIDE), -jnp.inf), size)[1]
+        is_live, drawn = progress.is_live[rows], progress.drawn[rows]
+        positions = jnp.where(is_live, context.lengths[rows], -1)[:, None]
+        attend = CachedAttention(rows, positions)
+        hidden, cache = self._forward(context.pending[rows, None], jnp.maximum(positions, 0), attend, context.cache)
+
+        is_greedy = self._temperatures[rows] == 0
+        temperature = jnp.where(is_greedy, 1.0, self._temperatures[rows])[:, None]
+        logprobs = jax.nn.log_softmax(tempered_logits(hidden[:, 0], self._output_matrix, temperature))
+        allowed = logprobs if self._top_p is None else keep_nucleus(logprobs, self._top_p)
+        tokens = jax.vmap(draw_token)(jax.vmap(jax.random.fold_in)(self._keys[rows], drawn), allowed, is_greedy)
+        chosen = jnp.take_along_axis(logprobs, tokens[:, None], axis=-1)[:, 0]
+        entries = (tokens, chosen, -jnp.sum(jnp.exp(logprobs) * logprobs, axis=-1))
+
+        live = jnp.where(is_live, rows, count)  # What is written past the last row is dropped.
+        moved = jnp.zeros(count, int).at[live].set(1, mode="drop")
+        pending = context.pending.at[live].set(tokens, mode="drop")
+        return _Progress(
+            Context(cache, context.lengths + moved, pending, context.room - moved),
+            progress.drawn + moved,
+            progress.stop_state.at[live].set(self._transitions[progress.stop_state[rows], tokens], mode="drop"),
+            tuple(x.at[live, drawn].set(new, mode="drop") for x, new in zip(progress.record, entries, strict=True)),
+        )

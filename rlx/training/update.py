@@ -1,0 +1,96 @@
+"""One gradient step on a loss of a model's outputs at each token.
+
+The loss sees the whole batch, however that is split over blocks and devices. Its gradient in the outputs is taken
+first, and then pulled back through the model block by block. A row in which that gradient is 0 is never computed.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from rlx.models.base import LanguageModel, Sequences
+from rlx.models.logprobs import Head, masked, token_outputs
+from rlx.models.network import Params
+from rlx.models.packing import Block, Packing
+from rlx.parallel import devices
+from rlx.training.optimizer import Optimizer
+
+# From the outputs `[B, G, T]`, which are 0 where the mask is not set, to a scalar and its metrics.
+Loss = Callable[[Any], tuple[jax.Array, Mapping[str, jax.Array]]]
+Bind = Callable[[Params], tuple[LanguageModel, Head]]  # From weights to the model, and the head that gives its outputs.
+
+
+class TrainState(NamedTuple):
+    params: Params
+    optimizer: Any
+
+
+class Updated(NamedTuple):
+    state: TrainState
+    metrics: dict[str, jax.Array]  # The loss's own, the optimizer's, and "loss".
+    outputs: Any  # Under the weights before the step.
+    computed: jax.Array  # [B, G, T]: where `outputs` come from the model, and not from `known`.
+
+
+def update(
+    loss: Loss,
+    bind: Bind,
+    state: TrainState,
+    batch: Sequences,
+    optimizer: Optimizer,
+    step: jax.Array,
+    *,
+    microbatches: int = 1,
+    known: Any = None,
+    lr_scale: Any = 1.0,
+) -> Updated:
+    """Take one step of `optimizer` down the gradient of `loss`.
+
+    Args:
+        step: the place in the learning rate's schedule.
+        known: outputs at which the loss has the gradient that it has at the model's own, which spares a forward pass.
+            Those are the sampler's if the weights have not moved since, or any at all for a loss that is linear.
+    """
+    gradients, outputs, computed = _gradients(loss, bind, state.params, batch, microbatches, known)
+    value, metrics = loss(outputs)
+    params, moments, of_optimizer = optimizer.apply(gradients, state.optimizer, state.params, step, lr_scale)
+    return Updated(TrainState(params, moments), {**metrics, **of_optimizer, "loss": value}, outputs, computed)
+
+
+def _gradients(
+    loss: Loss, bind: Bind, params: Params, batch: Sequences, microbatches: int, known: Any
+) -> tuple[Params, Any, jax.Array]:
+    def forward(params: Params) -> Any:
+        return token_outputs(*bind(params), batch, microbatches)
+
+    def loss_gradient(outputs: Any) -> Any:
+        return masked(jax.grad(lambda outputs: loss(outputs)[0])(outputs), batch.mask)
+
+    model, _ = bind(params)
+    if Packing(model, batch, microbatches).is_one_block:  # One pass does it all, and no sum of gradients is held.
+        outputs, pull_back = jax.vjp(forward, params)
+        return pull_back(loss_gradient(outputs))[0], outputs, batch.mask
+
+    outputs = forward(params) if known is None else masked(known, batch.mask)
+    cotangents = loss_gradient(outputs)
+    has_gradient = jnp.stack([(x != 0).any(-1) for x in jax.tree.leaves(cotangents)]).any(0)
+    needed = batch.mask & has_gradient[..., None]
+
+    def add_block(block: Block, sums: tuple[Params, Any]) -> tuple[Params, Any]:
+        def of_block(params: Params) -> Any:
+            model, head = bind(params)
+            return head(block.hidden(model), block.take(batch.tokens))
+
+        entries, pull_back = jax.vjp(of_block, params)
+        (gradients,) = pull_back(jax.tree.map(block.take, cotangents))
+        return jax.tree.map(jnp.add, sums[0], gradients), jax.tree.map(block.put, sums[1], entries)
+
+    packing = Packing(model, batch._replace(mask=needed), microbatches)
+    gradients, fresh = devices.sum_over_devices(
+        packing.fold(add_block, jax.tree.map(jnp.zeros_like, (params, outputs)))
+    )
+    if known is None:
+        return gradients, outputs, batch.mask
+    return gradients, jax.tree.map(lambda new, old: jnp.where(needed, new, old), fresh, outputs), needed
