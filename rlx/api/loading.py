@@ -1,5 +1,6 @@
 """`rlx.load`: a model to sample from and to evaluate."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from rlx.errors import UserError
 from rlx.models.base import Prompts, Sequences
 from rlx.models.logprobs import hidden_states, tempered_logits
 from rlx.models.network import Network, Params
+from rlx.models.source import ModelSource
 from rlx.online.evaluation import evaluator_of
 from rlx.parallel import devices
 from rlx.preference.dpo import DPO
@@ -54,6 +56,16 @@ class Model:
         devices.use_compilation_cache()
         self._name, self._checkpoint, self._source = name, checkpoint, open_model(name, checkpoint)
         self._run = {key: x for key, x in options_of_run(name).items() if key != "dtype"}  # That is the machine's.
+
+    @property
+    def source(self) -> ModelSource:
+        """The model as a run starts from it. Its `read_params` copies the present weights to the host."""
+        return dataclasses.replace(self._source, read_params=lambda: devices.member(self._params, 0))
+
+    @property
+    def run_options(self) -> dict[str, Any]:
+        """The options of the run that the model was loaded from, which are its defaults. Otherwise empty."""
+        return dict(self._run)
 
     def sample(self, prompt: str | list[dict[str, Any]], **options: Any) -> Sample:
         """One completion of a text or a list of chat messages. Takes the options of `rlx sample`."""
