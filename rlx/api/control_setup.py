@@ -46,7 +46,7 @@ def set_up(algorithm: Any, values: Mapping[str, Any], _: None, display: Display,
     program = shared.once(Program, world, options.eval_episodes)
     learner = ControlLearner([options.seed], [made], [given.arrays if given else None], program)
 
-    config = {"algorithm": name, **provenance.plain(of_algorithm), "env": env_name, **provenance.plain(of_env)}
+    config = {"algorithm": name, **parsing.plain(of_algorithm), "env": env_name, **parsing.plain(of_env)}
     config |= dict(options, env=env_name)
     config |= {"data": provenance.absolute(config["data"])} if "data" in config else {}
     hashes = {"algorithm": user_code.code_hash(algorithm, ALGORITHMS), "env": user_code.code_hash(spec, ENVIRONMENTS)}

@@ -64,7 +64,7 @@ def set_up(
     sets, made = shared.by_key(key, functools.partial(_sets_of, options, model, task, objective, display, shared))
     options = defaults.for_examples(options, model, sets.train)
 
-    resolved = {"algorithm": algorithm, **provenance.plain(of_objective), "task": spec, **provenance.plain(of_task)}
+    resolved = {"algorithm": algorithm, **parsing.plain(of_objective), "task": spec, **parsing.plain(of_task)}
     resolved |= dict(options, task=spec)
     config = provenance.as_config(resolved, task)
     facts = {"user_code": hashes.code_hashes(resolved, task, ()), "data": sets.facts}

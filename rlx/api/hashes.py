@@ -7,7 +7,8 @@ from typing import Any
 
 from rlx.api import reward_runs, rewarding, user_code
 from rlx.api.options import EpisodeOptions, FormatOptions, Options
-from rlx.api.provenance import BUILT_IN, plain
+from rlx.api.parsing import plain
+from rlx.api.provenance import BUILT_IN
 from rlx.rewards.built_in import REWARDS
 from rlx.tasks.prompts import PromptSet
 from rlx.tasks.task import Row, Task, prompt_key

@@ -38,8 +38,8 @@ def of_online_run(learner: OnlineLearner, config: Mapping[str, Any]) -> Needs:
         activations=block_bytes(
             network, *group[:2], prompts // config["minibatches"], group[2], config["microbatches"]
         ),
-        # The decoder takes the layers out of their stack, which copies them.
-        sampling=2 * caches // devices.count() + bytes_of((first.base or first.params)["blocks"]),
+        # The decoder takes a transformer's layers out of their stack, which copies them.
+        sampling=2 * caches // devices.count() + bytes_of((first.base or first.params).get("blocks")),
         sharded=sharded_bytes(learner.shapes()),
     )
 

@@ -1,5 +1,6 @@
 """Options converted and checked, with errors that name the option."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -8,6 +9,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, TypeVar
 
 import pydantic
+import pydantic_core
 
 from rlx.api.options import Options
 from rlx.errors import UserError, suggestion
@@ -20,27 +22,38 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def keywords_of(function: Callable[..., Any], reserved: Collection[str]) -> type[Options]:
-    """A recipe's or a task's keywords as options. One with no annotation takes its default's type."""
-    parameters = inspect.signature(function).parameters
-    for name in parameters.keys() & set(reserved):
+def keywords_of(
+    function: Callable[..., Any], reserved: Collection[str], without: tuple[str, ...] = ()
+) -> type[Options]:
+    """A recipe's, task's or model's keywords as options. One with no annotation takes its default's type."""
+    parameters = inspect.signature(function).parameters.keys() - without
+    for name in parameters & set(reserved):
         raise UserError(f"{name_of(function)} has the keyword {name}, which is already an option: rename it")
     if not parameters:
         return Options
-    return _schema_of(function) if isinstance(function, Hashable) else _schema_of.__wrapped__(function)
+    return (_schema_of if isinstance(function, Hashable) else _schema_of.__wrapped__)(function, without)
 
 
 @functools.lru_cache(maxsize=64)  # A sweep asks for each several times a run, and pydantic is slow to make one.
-def _schema_of(function: Callable[..., Any]) -> type[Options]:
+def _schema_of(function: Callable[..., Any], without: tuple[str, ...]) -> type[Options]:
     has_hints = inspect.isfunction(function) or dataclasses.is_dataclass(function)
     hints = typing.get_type_hints(function, include_extras=True) if has_hints else {}
     fields: dict[str, Any] = {}
     for name, parameter in inspect.signature(function).parameters.items():
-        if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+        if name not in without and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
             default = ... if parameter.default is parameter.empty else parameter.default
             guessed = type(default) if isinstance(default, int | float | str) else Any
             fields[name] = (hints.get(name, guessed), default)
     return pydantic.create_model("Keywords", __base__=Options, **fields)
+
+
+def plain(keywords: Options) -> dict[str, Any]:
+    """Keywords as YAML gives them back. Objects, such as functions, are left out."""
+    found = {}
+    for name, value in keywords:
+        with contextlib.suppress(pydantic_core.PydanticSerializationError):
+            found[name] = pydantic_core.to_jsonable_python(value)
+    return found
 
 
 def require_known(values: Mapping[str, Any], *schemas: type[Options]) -> None:

@@ -1,18 +1,16 @@
 """Options as config.yaml records them: names in place of objects, and absolute paths."""
 
-import contextlib
 import os
 import pathlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pydantic_core
 
 from rlx.api import rewarding, user_code
 from rlx.api.catalog import ALGORITHMS, TASKS
 from rlx.api.data_tasks import eval_sets
-from rlx.api.options import ADAMW_OPTIONS, Options, path_as_text
+from rlx.api.options import ADAMW_OPTIONS, path_as_text
 from rlx.control.catalog import ENVIRONMENTS
 from rlx.models.architecture import SIZES
 from rlx.rewards.built_in import REWARDS
@@ -20,15 +18,6 @@ from rlx.tasks.task import Task
 
 BUILT_IN: dict[str, Mapping[str, Any]] = {"algorithm": ALGORITHMS, "task": TASKS, "optimizer": {}}
 PATH_OPTIONS = ("model", "data", "test_data", "principles")
-
-
-def plain(keywords: Options) -> dict[str, Any]:
-    """A recipe's or task's keywords as YAML gives them back. Objects, such as functions, are left out."""
-    found = {}
-    for name, value in keywords:
-        with contextlib.suppress(pydantic_core.PydanticSerializationError):
-            found[name] = pydantic_core.to_jsonable_python(value)
-    return found
 
 
 def as_config(resolved: Mapping[str, Any], task: Task | None) -> dict[str, Any]:

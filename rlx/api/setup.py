@@ -64,7 +64,7 @@ def set_up(
     )
     options = defaults.for_memory(options, model.architecture, made.train.longest)
 
-    resolved = {"algorithm": algorithm, **provenance.plain(of_recipe), "task": spec, **provenance.plain(of_task)}
+    resolved = {"algorithm": algorithm, **parsing.plain(of_recipe), "task": spec, **parsing.plain(of_task)}
     resolved |= dict(options, task=spec)
     config = provenance.as_config(resolved, task)
     facts = {"user_code": hashes.code_hashes(resolved, task, made.grader.rewards.names), "data": made.facts}

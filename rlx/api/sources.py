@@ -1,9 +1,12 @@
 """A MODEL argument, which may also be a run folder."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rlx.api import own_models, user_code
 from rlx.api.config_files import read_config
 from rlx.api.options import TrainOptions
 from rlx.api.parsing import parse_one
@@ -41,14 +44,17 @@ def no_language_model(run: object) -> UserError:
     return UserError(f"{run} is a control run, and holds no language model. It works with `rlx eval` and `rlx collect`")
 
 
-def open_model(name: str, checkpoint: int | str | None = None) -> ModelSource:
+def open_model(name: str, checkpoint: int | str | None = None, module: Any = None) -> ModelSource:
+    """`module` is for a run whose module was passed as an object. It gives the structure, and the run the weights."""
     if is_control_run(name):
         raise no_language_model(name)
     if options_of_run(name):
-        return model_of_run(RunFolder(name), checkpoint)
+        return model_of_run(RunFolder(name), checkpoint, module)
     if checkpoint is not None:
         raise UserError(f"--checkpoint needs a run folder, and {name} is not one")
-    return find_model(name)
+    if module is not None:
+        raise UserError(f"module= needs a run folder, and {name} is not one: use rlx.Model(module)")
+    return own_models.open_file(name, {}) if own_models.is_file(name) else find_model(name)
 
 
 def lora_of(options: Mapping[str, Any]) -> Lora | None:
@@ -56,7 +62,7 @@ def lora_of(options: Mapping[str, Any]) -> Lora | None:
     return Lora(rank, alpha or 2 * rank) if rank else None
 
 
-def model_of_run(folder: RunFolder, checkpoint: int | str | None = None) -> ModelSource:
+def model_of_run(folder: RunFolder, checkpoint: int | str | None = None, module: Any = None) -> ModelSource:
     """An adapter is merged into its base."""
     step = step_of(folder, checkpoint)
 
@@ -65,11 +71,25 @@ def model_of_run(folder: RunFolder, checkpoint: int | str | None = None) -> Mode
             return Network(source.architecture, lora=adapter.lora).merged(adapter.read_base(), adapter.params)
         return Checkpoints(folder).restore_params(step, Network(source.architecture).shapes)
 
+    with _reading_model(folder):
+        own = own_models.rebuild(saved_architecture(folder), folder.path, module)
+        source = ModelSource.from_json(folder.read(MODEL), read_params, own)
+    return source
+
+
+def saved_architecture(folder: RunFolder) -> dict[str, Any]:
+    with _reading_model(folder):
+        return dict(json.loads(folder.read(MODEL))["architecture"])
+
+
+@contextlib.contextmanager
+def _reading_model(folder: RunFolder) -> Iterator[None]:
     try:
-        source = ModelSource.from_json(folder.read(MODEL), read_params)
+        yield
+    except UserError:
+        raise
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{folder.path / MODEL} is damaged: {error}") from error
-    return source
 
 
 def adapter_of_run(folder: RunFolder, checkpoint: int | str | None = None) -> Adapter | None:
@@ -81,7 +101,7 @@ def adapter_of_run(folder: RunFolder, checkpoint: int | str | None = None) -> Ad
     params = checkpoints.restore_params(step_of(folder, checkpoint), Network(architecture, lora=lora).shapes)
     model = options["model"]
     is_published = model not in SIZES and not options_of_run(model) and (Path(model).exists() or model[0] != "/")
-    base_name = model if is_published else None
+    base_name = model if is_published and not model.startswith(user_code.OBJECT) else None
     return Adapter(lora, params, lambda: checkpoints.restore_frozen("base", Network(architecture).shapes), base_name)
 
 

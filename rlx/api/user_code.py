@@ -17,7 +17,7 @@ from rlx.errors import UserError, suggestion
 from rlx.rewards.built_in import WITH_ARGUMENT, split
 from rlx.rewards.calling import name_of
 
-_OBJECT = "python:"  # How config.yaml marks what was passed as an object, and so cannot be found by name.
+OBJECT = "python:"  # How config.yaml marks what was passed as an object, and so cannot be found by name.
 
 
 def find(spec: Any, kind: str, built_in: Mapping[str, Any]) -> Any:
@@ -26,9 +26,9 @@ def find(spec: Any, kind: str, built_in: Mapping[str, Any]) -> Any:
         return spec
     if spec in built_in:
         return built_in[spec]
-    if spec.startswith(_OBJECT):
+    if spec.startswith(OBJECT):
         raise UserError(
-            f"the {kind} {spec.removeprefix(_OBJECT)} was passed as a Python object: "
+            f"the {kind} {spec.removeprefix(OBJECT)} was passed as a Python object: "
             "pass it again, or give it as FILE.py:NAME"
         )
     file, _, name = spec.rpartition(":")
@@ -44,7 +44,7 @@ def find(spec: Any, kind: str, built_in: Mapping[str, Any]) -> Any:
 def recorded(spec: Any, built_in: Mapping[str, Any]) -> str:
     """The name that config.yaml holds, which works from any working directory."""
     if not isinstance(spec, str):
-        return next((name for name, known in built_in.items() if known is spec), _OBJECT + name_of(spec))
+        return next((name for name, known in built_in.items() if known is spec), OBJECT + name_of(spec))
     if parts := split(spec):
         name, argument = parts
         return f"{name}:{Path(argument).expanduser().resolve() if WITH_ARGUMENT[name].reads_file else argument}"

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any, Literal
 
+from rlx.errors import UserError
+
 BYTE_VOCABULARY = 257  # Every byte, and the end token.
 
 
@@ -42,9 +44,12 @@ class Architecture:
     qk_norm: bool = False  # Qwen3 normalises each head's query and key before RoPE.
     rope_scaling: RopeScaling | None = None
 
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Architecture":
-        """The inverse of `dataclasses.asdict`."""
+        """The inverse of `to_dict`."""
         scaling = dict(fields).get("rope_scaling")
         return cls(**{**fields, "rope_scaling": scaling and RopeScaling(**scaling)})
 
@@ -74,12 +79,17 @@ class Architecture:
         return 8 * self.layers * self.kv_heads * self.head_size * (prompt_tokens + group_size * completion_tokens)
 
 
-def _llama(layers: int, width: int, heads: int) -> Architecture:
+def built_in(layers: int, width: int, heads: int) -> Architecture:
+    """Make a Llama of that shape, which reads bytes."""
+    if width % heads:
+        raise UserError(f"--heads {heads} must divide --width {width}")
+    if width // heads % 2:
+        raise UserError(f"--width {width} over --heads {heads} is {width // heads}, and RoPE needs an even head size")
     return Architecture(BYTE_VOCABULARY, layers, width, 3 * width, heads, heads, width // heads, context=4096)
 
 
 SIZES = {
-    "tiny": _llama(layers=2, width=64, heads=4),
-    "small": _llama(layers=4, width=128, heads=4),
-    "medium": _llama(layers=8, width=256, heads=8),
+    "tiny": built_in(layers=2, width=64, heads=4),
+    "small": built_in(layers=4, width=128, heads=4),
+    "medium": built_in(layers=8, width=256, heads=8),
 }

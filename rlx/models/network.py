@@ -1,4 +1,4 @@
-"""A transformer split into its structure and its weights, so that plain JAX transforms apply."""
+"""A model split into its structure and its weights, so that plain JAX transforms apply."""
 
 import dataclasses
 import functools
@@ -13,6 +13,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from rlx.models.architecture import Architecture
 from rlx.models.base import LanguageModel
 from rlx.models.lora import ADAPTER_LEAVES, Lora
+from rlx.models.own_architecture import OwnArchitecture
 from rlx.models.transformer import Transformer
 
 Params = dict[str, Any]  # Nested dicts of float32 arrays.
@@ -27,19 +28,27 @@ class Weights(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Network:
-    """A transformer without weights: its shape, its compute type, and whether it recomputes activations.
+    """A model without weights: its shape, its compute type, and whether it recomputes activations.
 
     Its `params` are the weights that are trained: all of them, or with `lora` the adapter. The others are its `base`.
     """
 
-    architecture: Architecture
+    architecture: Architecture | OwnArchitecture
     dtype: str = "float32"
     gradient_checkpointing: bool = False
     lora: Lora | None = None
     base: Params | None = dataclasses.field(default=None, compare=False, repr=False)
 
+    def __post_init__(self) -> None:
+        if isinstance(self.architecture, OwnArchitecture) and self.lora:
+            raise self.architecture.refusal("LoRA (--lora-rank)", "train all its weights")
+        if isinstance(self.architecture, OwnArchitecture) and self.gradient_checkpointing:
+            raise self.architecture.refusal("--gradient-checkpointing", "wrap its layers in nnx.remat")
+
     def init(self, seed: int) -> Params:
         """Random weights that keep activations near unit size. NumPy draws them, with nothing to compile."""
+        if isinstance(self.architecture, OwnArchitecture):
+            return self.architecture.init(seed)
         rng = np.random.default_rng(seed)
 
         def draw(path: Any, shape: jax.ShapeDtypeStruct) -> np.ndarray:
@@ -59,13 +68,15 @@ class Network:
 
     def bind(self, params: Params) -> LanguageModel:
         """The model with these weights. Matrices are cast here, once, and not at every decoded token."""
+        if isinstance(self.architecture, OwnArchitecture):
+            return self.architecture.bind(params)
         weights = flatten_dict(self.base or {}) | flatten_dict(params)
         cast = {path: x.astype(self.dtype) if path[-1] == "kernel" else x for path, x in weights.items()}
         return nnx.merge(_structure(self.over(None))[0], unflatten_dict(cast))
 
     def merged(self, base: Params, adapter: Params) -> Params:
         """The weights of the same model without LoRA, on the host."""
-        assert self.lora is not None
+        assert self.lora is not None and isinstance(self.architecture, Architecture)
         blocks = dict(base["blocks"])
         for name, of_matrix in adapter["blocks"].items():
             up = self.lora.side_by_side(of_matrix["lora_b"], self.architecture.projection_widths[name])
@@ -74,6 +85,8 @@ class Network:
 
     @property
     def shapes(self) -> Params:
+        if isinstance(self.architecture, OwnArchitecture):
+            return self.architecture.shapes
         every = flatten_dict(nnx.to_pure_dict(_structure(self.over(None))[1]))
         return unflatten_dict({path: x for path, x in every.items() if not self.lora or path[-1] in ADAPTER_LEAVES})
 
@@ -88,5 +101,6 @@ class Network:
 
 @functools.cache
 def _structure(network: Network) -> tuple[nnx.GraphDef[Transformer], Any]:
+    assert isinstance(network.architecture, Architecture)
     arguments = (network.architecture, jnp.dtype(network.dtype), network.gradient_checkpointing, network.lora)
     return nnx.split(nnx.eval_shape(lambda: Transformer(*arguments, nnx.Rngs(0))))

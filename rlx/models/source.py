@@ -13,33 +13,46 @@ from rlx.models.hf_config import read_architecture
 from rlx.models.hf_files import read_json, read_text
 from rlx.models.hf_weights import read_weights
 from rlx.models.network import Network, Params
+from rlx.models.own_architecture import OwnArchitecture
 from rlx.models.tokenizer import Tokenizer, byte_tokenizer
+from rlx.parallel import devices
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelSource:
     """A model whose weights are read only when they are needed."""
 
-    architecture: Architecture
+    architecture: Architecture | OwnArchitecture
     tokenizer: Tokenizer
-    read_params: Callable[[], Params] | None  # None for a built-in size, which starts from random weights.
+    read_params: Callable[[], Params] | None  # None for a model that starts from random weights.
 
     @property
     def is_built_in(self) -> bool:
-        """Whether this is a built-in size, trained or not, and exported or not."""
+        """Whether it reads bytes, and so takes the defaults of a built-in size, trained or not, and exported or not."""
         return self.tokenizer.ids_are_bytes
 
     def params(self, seed: int) -> Params:
         return Network(self.architecture).init(seed) if self.read_params is None else self.read_params()
 
+    def dtype(self, given: str | None = None) -> str:
+        """Choose the type of matrix products: the one `given`, or the machine's."""
+        if isinstance(self.architecture, Architecture):
+            return given or devices.default_dtype()
+        if given not in (None, "float32"):
+            raise self.architecture.refusal(f"--dtype {given}", "give its layers that dtype")
+        return "float32"
+
     def to_json(self) -> str:
         """All but the weights."""
-        return json.dumps({name: dataclasses.asdict(getattr(self, name)) for name in ("architecture", "tokenizer")})
+        return json.dumps(
+            {"architecture": self.architecture.to_dict(), "tokenizer": dataclasses.asdict(self.tokenizer)}
+        )
 
     @classmethod
-    def from_json(cls, text: str, read_params: Callable[[], Params]) -> "ModelSource":
+    def from_json(cls, text: str, read_params: Callable[[], Params], own: Any = None) -> "ModelSource":
+        """`own` is the OwnArchitecture that was built again, where the text describes one."""
         saved = json.loads(text)
-        return cls(Architecture.from_dict(saved["architecture"]), Tokenizer(**saved["tokenizer"]), read_params)
+        return cls(own or Architecture.from_dict(saved["architecture"]), Tokenizer(**saved["tokenizer"]), read_params)
 
 
 def find_model(name: str) -> ModelSource:
