@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from rlx.api.exporting import export
     from rlx.api.inspecting import credit, library
     from rlx.api.labelling import label
-    from rlx.api.loading import Model, load
+    from rlx.api.loading import load
+    from rlx.api.model import Model
     from rlx.api.plotting import plot
     from rlx.api.revising import revise
     from rlx.api.scoring import score
@@ -67,7 +68,7 @@ _HOMES = {
     "sweep": "rlx.api.sweeping",
     "results": "rlx.api.tables",
     "train": "rlx.api.training",
-    "Model": "rlx.api.loading",
+    "Model": "rlx.api.model",
     "Verifier": "rlx.rewards.verifier",
     "Task": "rlx.tasks.task",
 }

@@ -9,15 +9,16 @@ from rlx.api.options import EpisodeOptions, GenerationOptions, ScoringOptions
 from rlx.errors import UserError
 from rlx.generation.decoding import Decoding
 from rlx.generation.stopping import Stopping
+from rlx.models.base import Prompts
 from rlx.models.source import ModelSource
 from rlx.online.grading import Grader
-from rlx.parallel import devices
 from rlx.run.console import Display
 from rlx.tasks.dialogue import Dialogue
-from rlx.tasks.prompts import PromptFormat, PromptSet
+from rlx.tasks.prompts import PromptFormat, PromptSet, padded_length
 from rlx.tasks.task import Row, Task
 
 _MAX_NEW_TOKENS = 256
+_SMALLEST_BUCKET = 16
 
 
 def decoding_of(options: GenerationOptions, max_new_tokens: int, group_size: int) -> Decoding:
@@ -33,7 +34,8 @@ class Generation:
     dtype: str
 
     @classmethod
-    def resolve(cls, options: GenerationOptions, model: ModelSource) -> "Generation":
+    def resolve(cls, options: GenerationOptions, model: ModelSource, stopping: Stopping | None = None) -> "Generation":
+        """Fill in the model's defaults. `stopping`, from an earlier call with the same stops, saves building it."""
         tokenizer, context = model.tokenizer, model.architecture.context
         limit = options.max_new_tokens or min(_MAX_NEW_TOKENS, context // 2)
         if limit >= context:
@@ -41,14 +43,36 @@ class Generation:
         return cls(
             model,
             PromptFormat.of(options, tokenizer),
-            Stopping.build(tokenizer, model.architecture.vocab_size, options.stop),
+            stopping or Stopping.build(tokenizer, model.architecture.vocab_size, options.stop),
             decoding_of(options, limit, group_size=1),
-            options.dtype or devices.default_dtype(),
+            model.dtype(options.dtype),
         )
 
+    @property
+    def room(self) -> int:
+        """The most tokens that a prompt may have."""
+        return self.model.architecture.context - self.decoding.max_new_tokens
+
+    def bucket(self, prompt_tokens: int) -> int:
+        """Round a prompt's length up to one of a few widths, so that few programs are compiled."""
+        return min(padded_length(prompt_tokens, _SMALLEST_BUCKET), self.room)
+
+    def encode(self, rows: Sequence[Row]) -> Prompts:
+        """Tokenise every row's prompt. One that cannot be used is an error, since the caller counts on their order."""
+        tokenizer = self.model.tokenizer
+        ids = tokenizer.encode([self.form.render(row, tokenizer) for row in rows])
+        for index, length in enumerate(map(len, ids)):
+            if length == 0:
+                raise UserError(f"prompt {index} is empty, so there is nothing to continue")
+            if length > self.room:
+                raise UserError(
+                    f"prompt {index} has {length} tokens, and the model's context leaves {self.room} "
+                    f"beside max_new_tokens={self.decoding.max_new_tokens}"
+                )
+        return Prompts.pad(ids, self.bucket(max(map(len, ids))))
+
     def prompts(self, rows: Sequence[Row], limit: int | None, kind: str, display: Display) -> PromptSet:
-        room = self.model.architecture.context - self.decoding.max_new_tokens
-        limit = min(limit or room, room)
+        limit = min(limit or self.room, self.room)
         prompts = PromptSet(rows, self.form, self.model.tokenizer, limit, kind)
         if unknown := self.form.unknown_fields(rows[0]):
             display.warn(f"{{{unknown[0]}}} in --prompt-template is not a column, so it stays as it is")

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import jax
+import numpy as np
+
 from rlx.api import layering, parsing
 from rlx.api.assembly import network_of
 from rlx.api.families import maker_of
@@ -25,8 +28,13 @@ from rlx.supervised.fitting import Fitter
 _TAKEN = ("data", "prompt_column", "max_new_tokens", "max_prompt_tokens", "eval_split", "dtype")
 
 
-def evaluate_pairs(run: str, checkpoint: Any, saved: Values, given: Values, display: Display) -> dict[str, Any]:
-    """On every row of the data that is `given`, which needs none of the run's own, or else on what the run held out."""
+def evaluate_pairs(
+    run: str, checkpoint: Any, saved: Values, given: Values, display: Display, changed: Any = None
+) -> dict[str, Any]:
+    """On every row of the data that is `given`, which needs none of the run's own, or else on what the run held out.
+
+    `changed` is a whole model's weights, to score in place of the checkpoint's.
+    """
     if unused := [name for name in given if name not in _TAKEN]:
         raise UserError(f"{parsing.flag(unused[0])} does not apply: {run} is scored on comparisons, not on samples")
     folder = RunFolder(run)
@@ -48,7 +56,7 @@ def evaluate_pairs(run: str, checkpoint: Any, saved: Values, given: Values, disp
     shapes = network.weight_shapes
     base = shapes.base and checkpoints.restore_frozen("base", shapes.base)
 
-    def outputs(params: Any) -> Any:
+    def outputs(params: Any, base: Any = base) -> Any:
         objectives, bases, weights = devices.place(devices.stack_members([(objective, base, params)]))
         return devices.member(held_out.outputs(objectives, bases, weights, display.progress), 0)
 
@@ -58,4 +66,9 @@ def evaluate_pairs(run: str, checkpoint: Any, saved: Values, given: Values, disp
     reference = (
         outputs(checkpoints.restore_frozen("reference", shapes.params))[0] if objective.needs_reference else None
     )
-    return held_out.results(objective, outputs(trained), reference).results | {"too_long": examples.counts["too_long"]}
+    if changed is not None and base:  # The adapter is merged into them already.
+        trained, base = jax.tree.map(np.zeros_like, trained), changed
+    elif changed is not None:
+        trained |= changed
+    found = outputs(trained, base)
+    return held_out.results(objective, found, reference).results | {"too_long": examples.counts["too_long"]}

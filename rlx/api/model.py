@@ -1,0 +1,253 @@
+"""`rlx.Model`: a language model to sample from, to evaluate, and to train in a loop of one's own."""
+
+import dataclasses
+import functools
+import os
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from rlx.api import layering, parsing, problem, reward_runs, rewarding
+from rlx.api.generation import Generation
+from rlx.api.layering import Values
+from rlx.api.options import (
+    FitOptions,
+    GenerationOptions,
+    RewardOptions,
+    SampleOptions,
+    TrainOptions,
+)
+from rlx.api.pair_evaluation import evaluate_pairs
+from rlx.api.policy import Policy
+from rlx.api.sample_evaluation import evaluate_samples
+from rlx.api.sampling import Drawn, Sample, Sampler
+from rlx.api.saving import Saver
+from rlx.api.sources import open_model, options_of_run
+from rlx.api.trainer import Trainer
+from rlx.errors import UserError
+from rlx.generation.stopping import Stopping
+from rlx.models.base import Prompts, Sequences
+from rlx.models.logprobs import hidden_states, tempered_logits
+from rlx.models.network import Network, Params
+from rlx.models.own import source_of_module
+from rlx.models.source import ModelSource
+from rlx.models.tokenizer import Messages, Tokenizer
+from rlx.parallel import devices, hosts
+from rlx.preference.dpo import DPO
+from rlx.preference.learned_reward import LearnedReward
+from rlx.rewards.components import Rewards
+from rlx.run.console import Display
+from rlx.run.learner import as_reported
+from rlx.supervised.batches import widest_encoder
+from rlx.supervised.scoring import grouped, of_each_answer, outputs_of
+from rlx.tasks.comparisons import has_comparisons
+from rlx.tasks.data import is_messages
+from rlx.tasks.task import Row, Task
+
+Prompt = str | Messages
+
+
+class Model:
+    """A language model to sample from, evaluate and train. `rlx.load` opens one, and `Model(module)` wraps one's own.
+
+    A run's model has the run's prompt format, decoding options and task as defaults.
+    """
+
+    def __init__(self, module: Any, tokenizer: Any = None) -> None:
+        """Take a causal `nnx.Module` from tokens `[N, T]` to logits `[N, T, V]`. With no tokenizer it reads bytes."""
+        self._start(source_of_module(module, tokenizer))
+
+    @classmethod
+    def open(cls, name: str, checkpoint: int | str | None = None, module: Any = None) -> "Model":
+        """Do what `rlx.load` does for a language model."""
+        model = cls.__new__(cls)
+        model._start(open_model(name, checkpoint, module), name, checkpoint)
+        return model
+
+    def _start(self, source: ModelSource, name: str | None = None, checkpoint: int | str | None = None) -> None:
+        devices.use_compilation_cache()
+        self._source, self._name, self._checkpoint = source, name, checkpoint
+        run = {} if name is None else options_of_run(name)
+        self._run = {key: x for key, x in run.items() if key != "dtype"}  # That is the machine's.
+        self._is_reward_model = name is not None and reward_runs.is_reward_model(name)
+        self._saver, self._stoppings = Saver(name, checkpoint, self._run), dict[tuple[str, ...], Stopping]()
+
+    @property
+    def params(self) -> Params:
+        """A copy of the present weights, as nested dicts of arrays. Assign such a tree to change them."""
+        return self._policy.on_device()
+
+    @params.setter
+    def params(self, params: Params) -> None:
+        self._policy.assign(params)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._source.tokenizer
+
+    @property
+    def source(self) -> ModelSource:
+        """The model as a run starts from it. Its `read_params` copies the present weights to the host."""
+        return dataclasses.replace(self._source, read_params=self._policy.on_host)
+
+    @property
+    def run_options(self) -> dict[str, Any]:
+        """The options of the run that the model was loaded from, which are its defaults. Otherwise empty."""
+        return dict(self._run)
+
+    def generate(
+        self, prompts: Iterable[Prompt], *, group_size: int = 1, seed: int | None = None, **options: Any
+    ) -> Drawn:
+        """Sample `group_size` completions of each prompt, afresh unless `seed` is given.
+
+        The options are `max_new_tokens`, `temperature`, `top_p`, `stop`, `chat`, `system_prompt`, `prompt_template`
+        and `dtype`, as for `rlx sample`.
+        """
+        parsing.require_known(options, GenerationOptions)
+        rows, group_size = _rows(prompts), parsing.parse_one(TrainOptions, "group_size", group_size)
+        seed = hosts.on_writer(lambda: secrets.randbits(31)) if seed is None else seed
+        parsed = parsing.parse(GenerationOptions, self._over_defaults({**options, "seed": seed}))
+        generation = self._generation(parsed)
+        return self._policy.generate(generation, generation.encode(rows), group_size, parsed.seed)
+
+    def token_logprobs(self, drawn: Drawn) -> np.ndarray:
+        """Compute `[B, G, T]` log-probabilities of `drawn`'s tokens under the present weights, at its temperature.
+
+        They are 0 where its mask is not set. It may come from another model with the same vocabulary.
+        """
+        return self._policy.token_logprobs(drawn, self._policy.plan(drawn))
+
+    def trainer(
+        self,
+        optimizer: optax.GradientTransformation,
+        *,
+        microbatches: int | None = None,
+        gradient_checkpointing: bool | None = None,
+    ) -> Trainer:
+        """Make a trainer of this model's weights. The two options change only memory and speed, and default to fit."""
+        return Trainer(self._policy, self._saver, optimizer, microbatches, gradient_checkpointing)
+
+    def sample(self, prompt: Prompt, **options: Any) -> Sample:
+        """One completion of a text or a list of chat messages. Takes the options of `rlx sample`."""
+        parsing.require_known(options, SampleOptions)
+        parsed = parsing.parse(SampleOptions, self._over_defaults(options))
+        generation, row = self._generation(parsed), _row(prompt)
+        rewards = _choosing_reward(parsed, options, self._run, row)
+        prompts = generation.prompts([row], None, "given", Display(quiet=True))
+        prompts.longest = generation.bucket(prompts.longest)
+        (group,) = Sampler(generation, self._policy.placed).groups(prompts, parsed.best_of, parsed.seed)
+        if rewards is None:
+            return group[0]
+        drawn = ([x.completion for x in group], [x.token_ids for x in group])
+        scores = rewards.score([row] * len(group), ["the prompt"] * len(group), *drawn)[:, rewards.correct_index]
+        return group[np.nan_to_num(scores, nan=-np.inf).argmax()]
+
+    def logprobs(self, prompts: Sequence[Any], completions: Sequence[str]) -> np.ndarray:
+        """The log-probability of each completion and then the end token, after the prompt at the same index."""
+        options = parsing.parse(FitOptions, self._run)
+        encoder = widest_encoder(options, self._source, always_opens=False)
+        examples = grouped([{"prompt": prompt} for prompt in prompts], completions, encoder)
+        found = outputs_of(DPO(), Network(self._source.architecture), self.params, encoder, examples)
+        return of_each_answer(found["logps"], examples)
+
+    def reward(self, prompts: list[Any], completions: list[Any], **columns: Any) -> list[float]:
+        """A reward model's centred score of each completion. This is a reward function in TRL's convention."""
+        return self._reward(prompts, completions, **columns)
+
+    def evaluate(self, *, quiet: bool = False, **options: Any) -> dict[str, Any]:
+        """Results on every row of `data`, or on a task's held-out prompts. Takes the options of `rlx eval`."""
+        given = layering.override({}, options)
+        if "data" in given and "eval_split" in given:
+            raise UserError("--data scores every row of that file, so --eval-split has nothing to choose")
+        if "hindsight_template" in given:
+            raise UserError("--hindsight-template is for training: an evaluation has no hindsight")
+        if self._is_scored_on_pairs(given):
+            assert self._name is not None
+            changed = self._policy.on_host() if not self._is_reward_model and self._policy.has_changed else None
+            with Display(quiet) as display:
+                return as_reported(evaluate_pairs(self._name, self._checkpoint, self._run, given, display, changed))
+        return evaluate_samples(self._policy, self._run, given, quiet)
+
+    def logits(self, token_ids: list[int]) -> np.ndarray:
+        """Float32 logits `[len(token_ids), vocabulary]`. Row t is for the token that follows token t."""
+        architecture = self._source.architecture
+        if not 0 < len(token_ids) <= architecture.context or not all(
+            0 <= t < architecture.vocab_size for t in token_ids
+        ):
+            raise UserError(f"give 1 to {architecture.context} token ids, each below {architecture.vocab_size}")
+
+        def forward(params: Params, first: Prompts, rest: jax.Array) -> jax.Array:
+            model = Network(architecture).bind(params)
+            return tempered_logits(
+                hidden_states(model, Sequences(first, rest, rest >= 0))[0, 0], model.output_matrix(), 1.0
+            )
+
+        inputs = (Prompts.pad([token_ids[:1]], 1), np.array([[[*token_ids[1:], 0]]]))
+        return devices.member(devices.compile_step(forward)(self._policy.placed, *devices.stack_members([inputs])), 0)
+
+    def _over_defaults(self, options: Values) -> Values:
+        return layering.override({"chat": False, **self._run}, options)
+
+    def _generation(self, options: GenerationOptions) -> Generation:
+        stops = tuple(options.stop)  # Their automaton takes a pass over the vocabulary, so it is built once.
+        generation = Generation.resolve(options, self._source, self._stoppings.get(stops))
+        self._stoppings[stops] = generation.stopping
+        return generation
+
+    def _is_scored_on_pairs(self, given: Values) -> bool:
+        if self._is_reward_model:
+            return True
+        source = given.get("data", self._run.get("data"))
+        is_sampled = "task_pairs" not in self._run or not source or given.keys() & {"reward", "task"}
+        return not is_sampled and ("data" not in given or has_comparisons(os.fspath(given["data"])))
+
+    @functools.cached_property
+    def _reward(self) -> LearnedReward:
+        if self._name is None or not self._run:
+            raise UserError(f"{self._name or 'this model'} is not the run folder of a reward model")
+        return reward_runs.open_reward(self._name, self._checkpoint)
+
+    @functools.cached_property
+    def _policy(self) -> Policy:
+        if self._name is not None:
+            reward_runs.refuse_reward_model(self._name)
+        return Policy(self._source)
+
+
+def _row(prompt: Prompt) -> Row:
+    return {"prompt": prompt, "question": prompt}
+
+
+def _rows(prompts: Iterable[Prompt]) -> list[Row]:
+    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) or is_messages(prompts):
+        raise UserError("generate takes a list of prompts, each a text or a list of messages: put a lone one in [ ]")
+    listed = list(prompts)
+    if not listed:
+        raise UserError("generate needs at least one prompt")
+    for index, prompt in enumerate(listed):
+        if not (isinstance(prompt, str) or is_messages(prompt)):
+            raise UserError(f"prompt {index} must be text, or a list of messages with role and content: {prompt!r:.60}")
+        if not prompt:  # A prompt format or an opening token would hide this.
+            raise UserError(f"prompt {index} is empty, so there is nothing to continue")
+    return [_row(prompt) for prompt in listed]
+
+
+def _choosing_reward(options: SampleOptions, given: Values, run: Values, row: Row) -> Rewards | None:
+    """The rewards of best-of-n: those that are given, else the run's."""
+    if options.best_of == 1:
+        if unused := [name for name in RewardOptions.model_fields if given.get(name) is not None]:
+            raise UserError(f"{parsing.flag(unused[0])} chooses among several samples: give --best-of")
+        return None
+    chosen = parsing.parse(RewardOptions, layering.inherit(run, given))
+    task = Task([], [])
+    if spec := run.get("task"):
+        task = problem.make_task(spec, parsing.parse(problem.task_keywords(spec, ()), run))
+    if not (chosen.reward or task.rewards):
+        raise UserError("--best-of needs a --reward to choose by")
+    rewards = rewarding.rewards_of(chosen, task)
+    rewards.require_columns([*row], "a prompt alone")
+    return rewards
