@@ -38,7 +38,7 @@ class Block(NamedTuple):
 
     def take(self, x: jax.Array) -> jax.Array:
         """Pick this block's entries `[O, ...]` from `[B, G, T, ...]`."""
-        return jnp.reshape(x, (-1, *x.shape[3:])).at[self.places].get(mode="fill", fill_value=0)
+        return jnp.asarray(x).reshape(-1, *x.shape[3:]).at[self.places].get(mode="fill", fill_value=0)
 
     def put(self, x: jax.Array, entries: jax.Array) -> jax.Array:
         """Write this block's `entries` into `x`."""
