@@ -7,7 +7,7 @@ import pytest
 from rlx import control
 from rlx.api.catalog import RECIPES
 from rlx.api.layering import own_options
-from rlx.api.options import EvalOptions, HostOptions, SweepOptions, TrainOptions
+from rlx.api.options import EvalOptions, HostOptions, ShapeOptions, SweepOptions, TrainOptions
 from rlx.api.parsing import flag
 from rlx.api.setup import schemas
 
@@ -16,7 +16,7 @@ PAGES = [ROOT / "README.md", ROOT / "BUILD.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_the_options_page_has_every_option_and_no_other():
-    every = (TrainOptions, EvalOptions, HostOptions, SweepOptions, schemas("grpo", {})[1])
+    every = (TrainOptions, EvalOptions, HostOptions, ShapeOptions, SweepOptions, schemas("grpo", {})[1])
     options = {flag(name) for schema in every for name in schema.model_fields}
     of_commands = {
         "--out",

@@ -9,11 +9,9 @@ from rlx.api.catalog import RECIPES
 from rlx.api.microbatches import microbatches_to_fit, needs_recomputing
 from rlx.api.options import CompositionOptions, FitOptions, Options, PreferenceOptions, TrainOptions
 from rlx.api.problem import with_defaults
-from rlx.models.architecture import Architecture
-from rlx.models.network import Network
+from rlx.models.network import AnyArchitecture, Network
 from rlx.models.source import ModelSource
 from rlx.online.recipe import Recipe
-from rlx.parallel import devices
 from rlx.preference.dpo import DPO
 from rlx.rewards.calling import name_of
 from rlx.supervised.objective import Objective
@@ -59,6 +57,7 @@ def resolve(values: Mapping[str, Any], model: ModelSource, task: Task, recipe: R
     assert options.minibatches and options.prompts_per_step
     if values.get("minibatches") is None:
         options.minibatches = math.gcd(options.minibatches, options.prompts_per_step)
+    options.dtype = model.dtype(options.dtype)
     options = with_defaults(options, reward_weights=[1.0] * len(options.reward or []))
     if options.warm_start_steps:
         options = with_defaults(options, warm_start_lr=_WARM_START_LR if is_untrained else options.lr)
@@ -83,7 +82,7 @@ def for_fitting(
         warm_start_steps=taught if compares else 0,
         max_new_tokens=of_task.get("max_new_tokens"),
         chat=model.tokenizer.chat_template is not None,
-        dtype=devices.default_dtype(),
+        dtype=model.dtype(options.dtype),
         **({"task_pairs": _TASK_PAIRS} if compares and task else {}),
     )
     if options.warm_start_steps:
@@ -114,7 +113,7 @@ def _names(rewards: Any) -> list[str]:
     return [reward if isinstance(reward, str) else name_of(reward) for reward in listed]
 
 
-def for_memory(options: TrainOptions, architecture: Architecture, prompt_tokens: int) -> TrainOptions:
+def for_memory(options: TrainOptions, architecture: AnyArchitecture, prompt_tokens: int) -> TrainOptions:
     """Fill in the options that change only memory and speed."""
     assert options.max_new_tokens and options.prompts_per_step and options.minibatches
     lengths, groups = (prompt_tokens, options.max_new_tokens), options.prompts_per_step // options.minibatches

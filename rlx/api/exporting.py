@@ -13,7 +13,14 @@ from rlx.api.generation import Generation
 from rlx.api.model_card import model_card
 from rlx.api.options import GenerationOptions
 from rlx.api.reward_runs import refuse_reward_model
-from rlx.api.sources import adapter_of_run, is_control_run, no_language_model, open_model, options_of_run
+from rlx.api.sources import (
+    adapter_of_run,
+    is_control_run,
+    no_language_model,
+    open_model,
+    options_of_run,
+    saved_architecture,
+)
 from rlx.errors import UserError
 from rlx.models.hf_export import write_adapter, write_model
 from rlx.run.console import Display
@@ -40,6 +47,8 @@ def export(
     if not options:
         raise UserError(f"{run} is not a run folder, which has {CONFIG} and {MODEL}. Of a sweep, give one of its runs")
     refuse_reward_model(run)
+    if saved_architecture(RunFolder(run)).get("family") == "own":
+        raise UserError(f"{run} trained a module of your own, which transformers cannot load: use rlx.load(RUN).params")
     if "://" in os.fspath(out):
         raise UserError(f"an export goes to a local folder, not to {os.fspath(out)}")
     folder, model = Path(out).resolve(), open_model(run, checkpoint)

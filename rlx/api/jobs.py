@@ -13,18 +13,16 @@ import jax
 import yaml
 from etils import epath
 
-from rlx.api import layering, memory, parsing, resuming, user_code
+from rlx.api import layering, memory, model_choice, parsing, provenance, resuming, user_code
 from rlx.api.catalog import ALGORITHMS, OWN_TASKS
 from rlx.api.config_files import read_config
-from rlx.api.families import family_of
+from rlx.api.families import family_of, schemas_of
 from rlx.api.family import Setup
 from rlx.api.layering import Values
 from rlx.api.options import ModelOptions
 from rlx.api.sharing import Shared
-from rlx.api.sources import model_of_run, open_model, options_of_run
 from rlx.errors import Interrupted, RunFailed, UserError
-from rlx.models.architecture import SIZES
-from rlx.models.source import ModelSource, find_model
+from rlx.models.source import ModelSource
 from rlx.parallel import devices, hosts
 from rlx.preference.refitting import RefittingLearner
 from rlx.run import trackers
@@ -57,10 +55,16 @@ def prepare(
     saved = resuming.saved_options(folder, resume)
     values = gather_options(algorithm, options, config, folder, saved)
     family = family_of(algorithm)
-    parsing.require_known(values, family.options, *family.keywords(algorithm, values))
+    parsing.require_known(values, *(schemas := schemas_of(algorithm, values)))
     saved_step = max(Checkpoints(folder).steps(), default=None)
-    model = _model(values, folder, saved_step, shared) if issubclass(family.options, ModelOptions) else None
-    setup = family.set_up(algorithm, values, model, display, shared)
+    if issubclass(family.options, ModelOptions):
+        given, chosen = model_choice.model_in(values), parsing.parse(schemas[-1], values)
+        model = model_choice.open_for_run(given, chosen, None if saved_step is None else folder, shared)
+        values["model"] = provenance.recorded("model", given)
+        setup = family.set_up(algorithm, values, model, display, shared)
+        setup = model_choice.with_model(setup, given, model, chosen, shared)
+    else:
+        model, setup = None, family.set_up(algorithm, values, None, display, shared)
     if isinstance(setup.learner, RefittingLearner):
         setup.learner.folders = [folder]
     if saved_step is not None:
@@ -69,14 +73,6 @@ def prepare(
         resuming.require_steps(folder, saved_step, setup.config["steps"])
     trackers.require(setup.config["track"])
     return Job(folder, setup, model, resume, saved_step)
-
-
-def _model(values: Values, folder: RunFolder, saved_step: int | None, shared: Shared) -> ModelSource:
-    if saved_step is not None:
-        # Its weights come from its own checkpoint, so any run with the same model.json can stand for it.
-        return shared.by_key(folder.read(MODEL), lambda: model_of_run(folder))
-    name = parsing.parse(ModelOptions, values).model
-    return shared.once(find_model if name in SIZES else open_model, name)
 
 
 def gather_options(
@@ -89,16 +85,15 @@ def gather_options(
         raise UserError(f"{config} is for the algorithm {named}, not {name}")
     of_recipe = layering.own_options(algorithm)
     is_whole = layering.is_resolved(from_file)
-    given = layering.inherit(from_file, options, of_recipe) if is_whole else layering.override(from_file, options)
+    given = layering.repeat(from_file, options, of_recipe) if is_whole else layering.override(from_file, options)
     earlier = {key: value for key, value in saved.items() if key != "algorithm"}
     if saved and Checkpoints(folder).steps():
         resuming.require_same_code(folder, saved, name, given)
         return layering.override(earlier, given)
     schema = family_of(algorithm).options
     if saved or is_whole or not issubclass(schema, ModelOptions):
-        return layering.inherit(earlier, given, of_recipe)
-    model = parsing.parse(ModelOptions, {"model": given.get("model", "tiny")}).model
-    values = layering.problem_of({} if model in SIZES else options_of_run(model), given, schema)
+        return layering.repeat(earlier, given, of_recipe)
+    values = layering.problem_of(model_choice.run_options(model_choice.model_in(given)), given, schema)
     return layering.override({"task": OWN_TASKS.get(name)}, values)
 
 

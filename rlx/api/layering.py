@@ -1,13 +1,15 @@
 """How options from flags, files and earlier runs combine. None always means "not set"."""
 
+import contextlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from rlx.api import parsing, problem, provenance, user_code
+from rlx.api import model_choice, parsing, problem, provenance, user_code
 from rlx.api.catalog import TASKS
 from rlx.api.families import family_of, maker_of
 from rlx.api.options import OF_DATA, CompositionOptions, Options, ScoringOptions, TrainOptions
 from rlx.control.catalog import ENVIRONMENTS
+from rlx.errors import UserError
 
 Values = Mapping[str, Any]
 
@@ -66,6 +68,20 @@ def inherit(run: Values, given: Values, own: Collection[str] = ()) -> dict[str, 
         stale |= {"lora_alpha"} | ({"lr"} if has_adapter != bool(run.get("lora_rank")) else set())
     stale |= {"step_reward"} if changes("supervision") else set()
     return override({name: value for name, value in run.items() if name not in stale}, given)
+
+
+def repeat(run: Values, given: Values, own: Collection[str]) -> dict[str, Any]:
+    """As `inherit`, for a new run with the options of another. A model's keywords stay as long as the model does."""
+    values = inherit(run, given, own)
+    if "model" not in run:
+        return values
+    if provenance.recorded("model", values["model"]) != provenance.recorded("model", run["model"]):
+        of_task = problem.task_keywords(problem.task_spec(values), ()).model_fields
+        return {k: x for k, x in values.items() if k in {*TrainOptions.model_fields, *own, *of_task, *given}}
+    dropped = (model_choice.keywords(model_choice.model_in(values)).model_fields.keys() & run.keys()) - values.keys()
+    with contextlib.suppress(UserError):  # The earlier task's file may be gone.
+        dropped -= problem.task_keywords(run["task"], ()).model_fields.keys() if dropped else set()
+    return {name: run[name] for name in dropped} | values
 
 
 def problem_of(run: Values, given: Values, schema: type[Options]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import math
 import jax
 
 from rlx.models.architecture import Architecture
-from rlx.models.network import Network
+from rlx.models.network import AnyArchitecture, Network
 from rlx.models.packing import block_rows, block_tokens
 from rlx.parallel import devices
 
@@ -14,8 +14,10 @@ _CPU_BLOCK_TOKENS, _ACCELERATOR_BLOCK_TOKENS = 1024, 16_384
 _PROMPTS_A_BLOCK = 3  # A group's prompt is computed again in each block that has one of its rows.
 
 
-def needs_recomputing(architecture: Architecture, prompt_tokens: int, new_tokens: int) -> bool:
+def needs_recomputing(architecture: AnyArchitecture, prompt_tokens: int, new_tokens: int) -> bool:
     """Say whether a block of a single row would not fit. Smaller blocks cost less time than recomputing does."""
+    if not isinstance(architecture, Architecture):
+        return False
     return _activation_bytes(Network(architecture), prompt_tokens + new_tokens) > devices.activation_budget()
 
 
@@ -24,7 +26,7 @@ def block_bytes(
 ) -> int:
     """Estimate what the backward pass keeps of one block."""
     rows = block_rows(math.ceil(groups * group_size / devices.count()), group_size, microbatches)
-    return _activation_bytes(network, block_tokens(rows, prompt_tokens, new_tokens, group_size))
+    return _activation_bytes(network, _tokens(network, rows, prompt_tokens, new_tokens, group_size))
 
 
 def microbatches_to_fit(network: Network, prompt_tokens: int, new_tokens: int, groups: int, group_size: int) -> int:
@@ -32,13 +34,19 @@ def microbatches_to_fit(network: Network, prompt_tokens: int, new_tokens: int, g
     least = _CPU_BLOCK_TOKENS if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK_TOKENS
     on_a_device, chosen = math.ceil(groups * group_size / devices.count()), 1
     for rows in (n for n in range(1, on_a_device + group_size) if n % group_size == 0 or group_size % n == 0):
-        tokens = block_tokens(rows, prompt_tokens, new_tokens, group_size)
+        tokens = _tokens(network, rows, prompt_tokens, new_tokens, group_size)
         if _activation_bytes(network, tokens) > devices.activation_budget():
             break
         chosen = rows
         if tokens >= max(least, _PROMPTS_A_BLOCK * prompt_tokens):
             break
     return math.ceil(on_a_device / chosen)
+
+
+def _tokens(network: Network, rows: int, prompt_tokens: int, new_tokens: int, group_size: int) -> int:
+    """Count the tokens of a block. A module with no cache reads the prompt again in every row."""
+    is_shared = isinstance(network.architecture, Architecture) or network.architecture.is_cached
+    return block_tokens(rows, prompt_tokens, new_tokens, group_size if is_shared else 1)
 
 
 def _activation_bytes(network: Network, tokens: int) -> int:

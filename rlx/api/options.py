@@ -4,7 +4,7 @@ import os
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, PositiveFloat, WrapValidator
 
 
 def _as_list(value: Any) -> Any:
@@ -13,6 +13,17 @@ def _as_list(value: Any) -> Any:
 
 def path_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def is_model(value: Any) -> bool:
+    """Whether it is an `rlx.Model`, whose class this file cannot import."""
+    return hasattr(value, "run_options")
+
+
+def _name_or_model(value: Any, as_text: Any) -> Any:
+    if callable(value) and not is_model(value):
+        raise ValueError("give FILE.py:NAME or rlx.Model(module)")
+    return value if is_model(value) else as_text(value)
 
 
 def _named_sources(value: Any) -> Any:
@@ -178,8 +189,8 @@ class SampleOptions(RewardOptions, GenerationOptions):
 class ModelOptions(RunOptions):
     """Those of every algorithm that trains a language model."""
 
-    model: Text = "tiny"
-    """A built-in size, a Hugging Face id, a model folder or a run folder."""
+    model: Annotated[Text, WrapValidator(_name_or_model)] = "tiny"
+    """A built-in size, a Hugging Face id, a model folder, a run folder, or FILE.py:NAME for a module of your own."""
     eval_data: Annotated[Annotated[list[Text], Field(min_length=1)] | None, BeforeValidator(_named_sources)] = None
     """Held-out rows: one or more sources, each as SOURCE or NAME=SOURCE. Default: a tenth of --data, at most 256."""
     test_data: Text | None = None
@@ -207,11 +218,20 @@ class ModelOptions(RunOptions):
     lora_alpha: PositiveFloat | None = None
     """The adapter is scaled by this over its rank. Default: twice the rank."""
     microbatches: Size | None = None
-    """Pieces in which a device works through its groups. Changes memory and speed only. Default: to fit."""
+    """Blocks that a device's rows fill at full length; shorter rows fill fewer. Changes no result. Default: to fit."""
     gradient_checkpointing: bool | None = None
     """Recompute each layer in the backward pass. Changes memory and speed only. Default: if needed to fit."""
     eval_prompts: Size | None = None
     """The most held-out prompts to score. Default: all for a built-in model, 64 for a pretrained one."""
+
+
+class ShapeOptions(Options):
+    layers: Size | None = None
+    """The layers of a built-in model. Default: 2 for tiny, 4 for small, 8 for medium."""
+    width: Size | None = None
+    """The size of its hidden states. Its MLP is three times as wide. Default: 64, 128 or 256."""
+    heads: Size | None = None
+    """Its attention heads. They must divide the width, and the size of each must be even. Default: 4, 4 or 8."""
 
 
 class TrainOptions(RefitOptions, ModelOptions, CompositionOptions, ScoringOptions):

@@ -79,10 +79,10 @@ def parse(schema: type[SomeOptions], values: Mapping[str, Any]) -> SomeOptions:
 
 
 def parse_one(schema: type[Options], name: str, value: Any) -> Any:
-    return getattr(parse(_only(schema, name), {name: value}), name)
+    return getattr(parse(only(schema, name), {name: value}), name)
 
 
 @functools.lru_cache(maxsize=64)
-def _only(schema: type[Options], name: str) -> type[Options]:
-    field: Any = {name: (schema.model_fields[name].annotation, schema.model_fields[name])}
-    return pydantic.create_model("One", __base__=Options, **field)
+def only(schema: type[Options], *names: str) -> type[Options]:
+    fields: Any = {name: (schema.model_fields[name].annotation, schema.model_fields[name]) for name in names}
+    return pydantic.create_model("Some", __base__=Options, **fields)

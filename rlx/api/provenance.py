@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rlx.api import rewarding, user_code
+from rlx.api import own_models, rewarding, user_code
 from rlx.api.catalog import ALGORITHMS, TASKS
 from rlx.api.data_tasks import eval_sets
-from rlx.api.options import ADAMW_OPTIONS, path_as_text
+from rlx.api.options import ADAMW_OPTIONS, is_model, path_as_text
 from rlx.control.catalog import ENVIRONMENTS
 from rlx.models.architecture import SIZES
 from rlx.rewards.built_in import REWARDS
@@ -48,7 +48,7 @@ def recorded(name: str, value: Any) -> Any:
         return absolute(_recorded_reward(value, REWARDS))
     if name == "env":
         return user_code.recorded(value, ENVIRONMENTS)
-    if name in (*BUILT_IN, "step_reward"):
+    if name in (*BUILT_IN, "step_reward") or (name == "model" and (is_model(value) or own_models.is_file(value))):
         return user_code.recorded(value, BUILT_IN.get(name, {}))
     return absolute(os.fspath(value)) if name in PATH_OPTIONS else _shown(value)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rlx.api import layering, parsing, provenance, user_code
+from rlx.api import layering, model_choice, parsing, provenance, user_code
 from rlx.api.catalog import TASKS
 from rlx.api.config_files import read_config
 from rlx.control.catalog import ENVIRONMENTS
@@ -29,10 +29,12 @@ def saved_options(folder: RunFolder, resume: bool) -> dict[str, Any]:
 
 
 def require_same_code(folder: RunFolder, saved: Mapping[str, Any], algorithm: str, given: Mapping[str, Any]) -> None:
-    """Comes first: the run's other options make no sense with another algorithm, task or reward."""
+    """Comes first: the run's other options make no sense with another algorithm, model, task or reward."""
     named: dict[str, Any] = {"algorithm": algorithm}
     if "task" in given or ("data" in given and "task" in saved):
         named["task"] = user_code.recorded(given["task"], TASKS) if "task" in given else None
+    if "model" in given:
+        named["model"] = provenance.recorded("model", model_choice.model_in(given))
     if "env" in given:
         named["env"] = user_code.recorded(given["env"], ENVIRONMENTS)
     rewards = given.get("reward") if isinstance(given.get("reward"), list) else [given.get("reward")]
@@ -60,7 +62,8 @@ def require_same_inputs(folder: RunFolder, facts: Mapping[str, Any]) -> None:
     before = folder.read_summary()
     for name in facts["user_code"] | before["user_code"]:
         if facts["user_code"].get(name) != before["user_code"].get(name):
-            raise _refusal(folder, f"the {'' if 'reward_model' in name else 'code of the '}{name} has changed")
+            is_code = "reward_model" not in name and name != model_choice.WEIGHTS
+            raise _refusal(folder, f"the {'code of the ' if is_code else ''}{name} has changed")
     now, then = facts["data"], before["data"]
     if now.get("train", {}).get("hash") != then.get("train", {}).get("hash"):
         raise _refusal(folder, "the training data (--data) has changed")

@@ -6,11 +6,10 @@ from typing import Any
 import yaml
 from etils import epath
 
-from rlx.api import layering, parsing, provenance, user_code
+from rlx.api import layering, model_choice, parsing, provenance, user_code
 from rlx.api.catalog import ALGORITHMS, OWN_TASKS
 from rlx.api.config_files import read_config
 from rlx.api.options import SweepOptions, TrainOptions
-from rlx.api.sources import options_of_run
 from rlx.api.sweep_points import TABLES, arms_of, table_of
 from rlx.errors import UserError, suggestion
 from rlx.run.folder import RunFolder
@@ -80,8 +79,10 @@ def _own_environment(arm: Mapping[str, Any]) -> str | None:
 
 
 def _has_problem(layer: Mapping[str, Any]) -> bool:
-    model = provenance.recorded("model", layer.get("model"))
-    return bool({"task", "data"} & {*layer, *_swept(layer)} or (model and options_of_run(model)))
+    return bool(
+        {"task", "data"} & {*layer, *_swept(layer)}
+        or model_choice.run_options(model_choice.model_in(layering.override({}, layer)))
+    )
 
 
 def _swept(layer: Mapping[str, Any]) -> dict[str, Any]:
@@ -139,7 +140,7 @@ def _around_a_run(run: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str,
         for layer in (given, run, *arms.values()):
             changes += [{name.rpartition(":")[2]: x} for name, values in _swept(layer).items() for x in values]
         of_run = {name: value for name, value in run.items() if name not in SweepOptions.model_fields}
-        fresh = set(of_run).intersection(*(layering.inherit(of_run, change, keywords) for change in changes))
+        fresh = set(of_run).intersection(*(layering.repeat(of_run, change, keywords) for change in changes))
         run = {name: value for name, value in run.items() if name in fresh or name not in of_run}
     own = {name: value for name, value in run.items() if name in keywords and name not in changed}
     for name, arm in arms.items():

@@ -13,7 +13,7 @@ import numpy as np
 
 from rlx.api import parsing, provenance, user_code
 from rlx.api.catalog import ALGORITHMS
-from rlx.api.families import family_of
+from rlx.api.families import schemas_of
 from rlx.api.jobs import gather_options
 from rlx.api.options import Options, RunOptions, SweepOptions
 from rlx.errors import UserError, suggestion
@@ -110,12 +110,12 @@ def _points_of_arm(name: str, arm: Mapping[str, Any], sweep: SweepOptions, optio
         raise UserError(f"that is {count * sweep.seeds:,} runs, and an arm may have {MOST_RUNS:,}")
 
     fixed = {key: value for key, value in {**options, **own}.items() if key not in {*grid, *ranges}}
-    points, family = [], family_of(arm["algorithm"])
+    points = []
     for values in itertools.product(*grid.values()):
         chosen = dict(zip(grid, values, strict=True))
         problem = {key: x for key, x in (fixed | chosen).items() if key in ("task", "data", "model", "env")}
         gathered = gather_options(arm["algorithm"], problem, None, RunFolder(""), {})
-        known = (family.options, *family.keywords(arm["algorithm"], gathered))
+        known = schemas_of(arm["algorithm"], gathered)
         chosen = {key: _checked(key, value, known) for key, value in chosen.items()}
         draws = {key: _draws(key, bounds, known, sweep.trials or 0, options) for key, bounds in ranges.items()}
         trials = dict.fromkeys(zip(*draws.values(), strict=True)) or [()]  # Whole numbers may come up twice.

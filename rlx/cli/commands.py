@@ -6,10 +6,10 @@ import inspect
 from rlx.api import catalog, layering, parsing, problem
 from rlx.api.config_files import read_config
 from rlx.api.control_runs import ControlEvalOptions
-from rlx.api.families import family_of, maker_of
+from rlx.api.families import maker_of, schemas_of
 from rlx.api.jobs import gather_options
 from rlx.api.loading import load
-from rlx.api.options import EvalOptions, HostOptions, SampleOptions, TrainOptions
+from rlx.api.options import EvalOptions, HostOptions, SampleOptions, ShapeOptions, TrainOptions
 from rlx.api.sources import options_of_run
 from rlx.api.training import train
 from rlx.cli.flags import Parser
@@ -29,6 +29,7 @@ def train_command(arguments: list[str]) -> None:
     _join_other_processes(arguments)
     if not arguments or arguments[0].startswith("-"):
         parser.add_options("training", TrainOptions, "These are for online RL. `rlx train ALGO --help` has ALGO's.")
+        parser.add_options("model", ShapeOptions)
     else:
         algorithm, early = arguments[0], Parser.peek(arguments, "task", "data", "model", "env", "config", "out")
         folder = RunFolder(early.pop("out", ""))
@@ -40,11 +41,11 @@ def train_command(arguments: list[str]) -> None:
 
 
 def add_training_options(parser: Parser, algorithm: str, values: layering.Values) -> None:
-    family = family_of(algorithm)
-    of_algorithm, of_problem = family.keywords(algorithm, values)
+    of_family, of_algorithm, of_problem, of_model = schemas_of(algorithm, values)
     parser.add_options("algorithm", of_algorithm, (inspect.getdoc(maker_of(algorithm)) or "").partition("\n")[0])
-    parser.add_options("training", family.options)
-    parser.add_options("environment" if "env" in family.options.model_fields else "task", of_problem)
+    parser.add_options("training", of_family)
+    parser.add_options("environment" if "env" in of_family.model_fields else "task", of_problem)
+    parser.add_options("model", of_model)
     if algorithm in catalog.RECIPES and "supervision" not in of_algorithm.model_fields:
         parser.hide("step_reward")
 

@@ -20,6 +20,7 @@ from rlx.models.source import ModelSource
 
 
 def write_model(folder: Path, model: ModelSource, params: Params) -> None:
+    assert isinstance(model.architecture, Architecture)
     tokenizer = model.tokenizer
     bos, pad = (tokenizer.token_id(tokenizer.special_tokens.get(name, "")) for name in ("bos_token", "pad_token"))
     end_ids = list(tokenizer.end_ids)
@@ -35,6 +36,7 @@ def write_model(folder: Path, model: ModelSource, params: Params) -> None:
 
 def write_adapter(folder: Path, model: ModelSource, lora: Lora, adapter: Params, base_name: str) -> None:
     """`base_name` is where PEFT finds the weights that the adapter is added to."""
+    assert isinstance(model.architecture, Architecture)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

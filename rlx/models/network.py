@@ -15,8 +15,10 @@ from rlx.models.base import LanguageModel
 from rlx.models.lora import ADAPTER_LEAVES, Lora
 from rlx.models.own_architecture import OwnArchitecture
 from rlx.models.transformer import Transformer
+from rlx.parallel import devices
 
 Params = dict[str, Any]  # Nested dicts of float32 arrays.
+AnyArchitecture = Architecture | OwnArchitecture
 
 
 class Weights(NamedTuple):
@@ -33,16 +35,20 @@ class Network:
     Its `params` are the weights that are trained: all of them, or with `lora` the adapter. The others are its `base`.
     """
 
-    architecture: Architecture | OwnArchitecture
+    architecture: AnyArchitecture
     dtype: str = "float32"
     gradient_checkpointing: bool = False
     lora: Lora | None = None
     base: Params | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        if isinstance(self.architecture, OwnArchitecture) and self.lora:
+        if not isinstance(self.architecture, OwnArchitecture):
+            return
+        if self.dtype != devices.default_dtype():  # The machine's own is nobody's choice, and the module sets it aside.
+            self.architecture.require_float32(self.dtype)
+        if self.lora:
             raise self.architecture.refusal("LoRA (--lora-rank)", "train all its weights")
-        if isinstance(self.architecture, OwnArchitecture) and self.gradient_checkpointing:
+        if self.gradient_checkpointing:
             raise self.architecture.refusal("--gradient-checkpointing", "wrap its layers in nnx.remat")
 
     def init(self, seed: int) -> Params:

@@ -38,8 +38,7 @@ class ModelSource:
         """Choose the type of matrix products: the one `given`, or the machine's."""
         if isinstance(self.architecture, Architecture):
             return given or devices.default_dtype()
-        if given not in (None, "float32"):
-            raise self.architecture.refusal(f"--dtype {given}", "give its layers that dtype")
+        self.architecture.require_float32(given or "float32")
         return "float32"
 
     def to_json(self) -> str:

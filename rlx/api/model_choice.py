@@ -1,0 +1,108 @@
+"""The model that a run trains: the options that it adds, opening it, and what the run records of it."""
+
+import dataclasses
+import hashlib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from rlx.api import hashes, own_models, parsing, user_code
+from rlx.api.family import Setup
+from rlx.api.options import ModelOptions, Options, ShapeOptions, is_model
+from rlx.api.sharing import Shared
+from rlx.api.sources import model_of_run, open_model, options_of_run, saved_architecture
+from rlx.errors import UserError
+from rlx.models.architecture import SIZES, Architecture, built_in
+from rlx.models.source import ModelSource, find_model
+from rlx.run.folder import MODEL, RunFolder
+
+Values = Mapping[str, Any]
+
+WEIGHTS = "model that was passed"  # How summary.json names the hash of a Model's weights.
+
+
+def model_in(values: Values) -> Any:
+    """Return the name of the model, or the Model that was passed."""
+    return parsing.parse_one(ModelOptions, "model", values.get("model", "tiny"))
+
+
+def run_options(model: Any) -> Values:
+    """Return the options of the run that the model comes from, if it comes from one."""
+    return model.run_options if is_model(model) else {} if model in SIZES else options_of_run(model)
+
+
+def keywords(model: Any, taken: Collection[str] = ()) -> type[Options]:
+    """Return the options that the model adds. A transformer leaves a name that is `taken` to the task or algorithm."""
+    if own_models.is_file(model):
+        return own_models.keywords(model, taken)
+    if not is_model(model) and model.startswith(user_code.OBJECT):
+        raise UserError("the model was passed as a Python object: pass it again, as rlx.train(model=...)")
+    return parsing.only(ShapeOptions, *(name for name in ShapeOptions.model_fields if name not in taken))
+
+
+def open_for_run(model: Any, chosen: Options, resumed: RunFolder | None, shared: Shared) -> ModelSource:
+    """Open the model in the shape that is `chosen`. Only random weights can take another shape than they have."""
+    given = {name: x for name, x in chosen if name in chosen.model_fields_set}
+    if resumed is None and own_models.is_file(model):
+        return shared.once(own_models.open_file, model, given)
+    if resumed is None and not is_model(model) and model in SIZES:
+        return shared.once(_built_in, model, given)
+    source = shared.once(_source_of, model) if is_model(model) or resumed is None else None
+    if resumed is not None:
+        # Its weights come from its own checkpoint, so any run with the same model.json can stand for it.
+        module = (
+            getattr(source.architecture, "module", None)
+            if source and "file" not in saved_architecture(resumed)
+            else None
+        )
+        source = shared.by_key((resumed.read(MODEL), module), lambda: model_of_run(resumed, None, module))
+    assert source is not None
+    if resumed is None or not own_models.is_file(model):  # Else the run's config.yaml has them, and is compared.
+        shape = source.architecture.to_dict()
+        shape = shape.get("options", shape)
+        for name in (name for name in given if given[name] != shape.get(name)):
+            has = f"its {name} is {shape[name]}" if name in shape else "it has no such option"
+            raise UserError(f"{parsing.flag(name)} {given[name]} cannot reshape a model that has weights, and {has}")
+    return source
+
+
+def with_model(setup: Setup, model: Any, source: ModelSource, chosen: Options, shared: Shared) -> Setup:
+    """Add the model's keywords to config.yaml, and what tells it from others to the hashes."""
+    architecture, options, code = source.architecture, {}, {}
+    if own_models.is_file(model):
+        options = differing = parsing.plain(chosen)
+    else:
+        size = None if is_model(model) else SIZES.get(model)
+        options = chosen.model_dump(exclude_none=True) if size else {}
+        differing = {name: x for name, x in options.items() if x != getattr(size, name)}
+    if not isinstance(architecture, Architecture):
+        code["model"] = user_code.code_hash(architecture.origin.get("file", architecture.module), {})
+    if is_model(model):
+        code[WEIGHTS] = shared.once(_hash_of_weights, model, shared)
+    name = setup.warm_start
+    return dataclasses.replace(
+        setup,
+        config=setup.config | options,
+        facts=setup.facts | {"user_code": setup.facts["user_code"] | code},
+        warm_start=hashes.hash_of_rows([{"name": name}, differing, code])[:16]
+        if name and (differing or code)
+        else name,
+    )
+
+
+def _built_in(name: str, given: Values) -> ModelSource:
+    shape = {key: given.get(key) or getattr(SIZES[name], key) for key in ShapeOptions.model_fields}
+    return dataclasses.replace(find_model(name), architecture=built_in(**shape))
+
+
+def _source_of(model: Any) -> ModelSource:
+    return model.source if is_model(model) else open_model(model)
+
+
+def _hash_of_weights(model: Any, shared: Shared) -> str:
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(shared.once(_source_of, model).params(0)):
+        digest.update(np.ascontiguousarray(leaf).data)
+    return digest.hexdigest()
