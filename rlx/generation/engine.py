@@ -151,7 +151,8 @@ class _Progress(NamedTuple):
     def start(cls, context: Context, limit: int) -> "_Progress":
         rows = len(context.room)
         record = tuple(jnp.zeros((rows, limit), dtype) for dtype in (jnp.int32, jnp.float32, jnp.float32))
-        return cls(context, jnp.zeros(rows, int), jnp.where(context.room > 0, 0, STOPPED), record)
+        is_padding = (context.room == 0) & (context.lengths == 0)  # Any other row with no room has been cut off.
+        return cls(context, jnp.zeros(rows, int), jnp.where(is_padding, STOPPED, 0), record)
 
     @property
     def is_live(self) -> jax.Array:
