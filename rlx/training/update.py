@@ -75,7 +75,7 @@ def _gradients(
 
     outputs = forward(params) if known is None else masked(known, batch.mask)
     cotangents = loss_gradient(outputs)
-    has_gradient = jnp.stack([(x != 0).any(-1) for x in jax.tree.leaves(cotangents)]).any(0)
+    has_gradient = jnp.stack([(x != 0).any(tuple(range(2, x.ndim))) for x in jax.tree.leaves(cotangents)]).any(0)
     needed = batch.mask & has_gradient[..., None]
 
     def add_block(block: Block, sums: tuple[Params, Any]) -> tuple[Params, Any]:
@@ -93,4 +93,4 @@ def _gradients(
     )
     if known is None:
         return gradients, outputs, batch.mask
-    return gradients, jax.tree.map(lambda new, old: jnp.where(needed, new, old), fresh, outputs), needed
+    return gradients, jax.tree.map(jnp.add, masked(fresh, needed), masked(outputs, ~needed)), needed
