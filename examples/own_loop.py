@@ -1,4 +1,4 @@
-"""All of GRPO on three calls. A tiny model learns to write the digit after the one it is shown."""
+"""All of GRPO on three calls. A tiny model learns to say a digit four times, from random weights."""
 
 import time
 
@@ -10,12 +10,11 @@ import rlx
 from rlx import kernels
 
 model, reference = rlx.load("tiny"), rlx.load("tiny")
-trainer = model.trainer(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(2e-3)))
+trainer = model.trainer(optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(5e-4)))
 
 
 def reward(digit: int, text: str) -> float:
-    """Pay for each of the four characters: in full for the next digit, and a little for any other digit."""
-    return (0.8 * text.count(str((digit + 1) % 10)) + 0.2 * sum(map(text.count, "0123456789"))) / 4
+    return text.count(str(digit)) / 4
 
 
 @jax.jit
@@ -26,13 +25,13 @@ def loss(logp: jax.Array, old: jax.Array, ref: jax.Array, advantages: jax.Array,
 
 
 rng = np.random.default_rng(0)
-for step in range(150):
+for step in range(201):
     digits = rng.integers(10, size=16)
-    drawn = model.generate([f"after {digit}" for digit in digits], group_size=8, max_new_tokens=4, seed=step)
+    drawn = model.generate([f"say {digit}" for digit in digits], group_size=8, max_new_tokens=4, seed=step)
     rewards = np.array([[reward(d, text) for text in texts] for d, texts in zip(digits, drawn.texts, strict=True)])
     advantages = kernels.group_normalize(rewards)
     metrics = trainer.update(loss, drawn, drawn.logprobs, reference.token_logprobs(drawn), advantages, drawn.mask)
-    if step % 10 == 0:
+    if step % 20 == 0:
         print(f"step {step:3}  reward {rewards.mean():.3f}  grad_norm {metrics['grad_norm']:.2f}")
 
 print("saved to", trainer.save(time.strftime("runs/own-loop-%Y%m%d-%H%M%S")))

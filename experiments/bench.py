@@ -21,15 +21,18 @@ import numpy as np
 import optax
 
 import rlx
-from experiments import bench_cartpole
+from experiments import bench_cartpole, bench_own_loop
 from experiments.harness.workloads import WORKLOADS, Workload, trained
 
 LR = 1e-6
 
 
-def measure(w: Workload, dtype: str) -> dict[str, float]:
-    with trained(w, dtype=dtype, lr=LR) as run:
-        metrics = rlx.results(run)
+def measure(w: Workload, dtype: str, own_loop: bool = False) -> dict[str, float]:
+    if own_loop:
+        metrics = bench_own_loop.train(w, dtype, LR)
+    else:
+        with trained(w, dtype=dtype, lr=LR) as run:
+            metrics = rlx.results(run)
     lengths = metrics["completions/mean_length"]
     if not (w.may_end or (lengths == w.new_tokens).all()) or not (w.tied_share or (metrics["grad_norm"] > 0).all()):
         raise RuntimeError("a step stopped sampling early or had no gradient, so it is not the workload")
@@ -100,11 +103,16 @@ def main() -> None:
     parser.add_argument(
         "--tenfold", choices=["prompts", "new_tokens", "steps"], help="Take ten times as many of these."
     )
+    parser.add_argument(
+        "--own-loop", action="store_true", help="Time `model.generate` and `trainer.update` in place of `rlx.train`."
+    )
     arguments = parser.parse_args()
+    if arguments.own_loop and arguments.breakdown:
+        parser.error("--breakdown reads the profile of `rlx.train`, so it does not go with --own-loop")
     jax.config.update("jax_enable_compilation_cache", False)  # The first step's time includes compiling.
     about = {"workload": arguments.workload, "dtype": arguments.dtype, "device": jax.devices()[0].device_kind}
     if arguments.workload == "cartpole":
-        if arguments.dtype != "float32" or arguments.breakdown or arguments.tenfold:
+        if arguments.dtype != "float32" or arguments.breakdown or arguments.tenfold or arguments.own_loop:
             parser.error("cartpole takes no options")
         for seeds in bench_cartpole.SEED_COUNTS:
             print(json.dumps(about | bench_cartpole.measure(seeds)), flush=True)
@@ -113,7 +121,8 @@ def main() -> None:
     if arguments.tenfold:
         w = dataclasses.replace(w, **{arguments.tenfold: 10 * getattr(w, arguments.tenfold)})
         about["tenfold"] = arguments.tenfold
-    about |= measure(w, arguments.dtype)
+    about |= {"own_loop": True} if arguments.own_loop else {}
+    about |= measure(w, arguments.dtype, arguments.own_loop)
     print(json.dumps(about | ({"breakdown_s": breakdown(w, arguments.dtype)} if arguments.breakdown else {})))
 
 
