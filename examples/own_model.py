@@ -1,8 +1,8 @@
 """A model of one's own: a gated convolution (Dauphin et al., 2017), in place of the built-in transformer.
 
-    rlx train grpo --model examples/own_model.py:gated_conv --task sort --out runs/conv
+    rlx train grpo --model examples/own_model.py:gated_conv --task sort --difficulty 6 --out runs/conv
     rlx train grpo --out runs/conv --resume --steps 400
-    rlx sweep grpo --model examples/own_model.py:gated_conv --task sort --grid width=32,64 --out runs/widths
+    rlx sweep grpo --model examples/own_model.py:gated_conv --task sort --difficulty 6 --grid width=16,32
     rlx eval runs/conv
 
 The keywords of `gated_conv` are options: `--width`, `--layers` and `--kernel-size`.

@@ -23,15 +23,8 @@ def is_file(name: Any) -> bool:
 
 
 def keywords(spec: str, reserved: Collection[str] = ()) -> type[Options]:
-    function = _function(spec)
-    is_class = isinstance(function, type)
-    signed = function.__init__ if is_class else function  # A Flax class hides its signature.
-    names = [*inspect.signature(signed).parameters]
-    if len(names) < 2 + is_class:
-        raise UserError(f"the model {spec} must take vocab_size and rngs, and then any options")
-    return parsing.keywords_of(
-        signed, reserved, (*names[: 1 + is_class], "rngs" if "rngs" in names else names[1 + is_class])
-    )
+    signed, names = _signature(spec)
+    return parsing.keywords_of(signed, reserved, names)
 
 
 def open_file(spec: str, values: Mapping[str, Any]) -> ModelSource:
@@ -70,18 +63,27 @@ def _function(spec: str) -> Any:
     return found
 
 
+def _signature(spec: str) -> tuple[Any, tuple[str, ...]]:
+    """Return what has the model's signature, and its parameters that are no options. The last takes the Rngs."""
+    function = _function(spec)
+    is_class = inspect.isclass(function)
+    signed = function.__init__ if is_class else function  # A Flax class hides its signature.
+    names = [*inspect.signature(signed).parameters]
+    if len(names) < 2 + is_class:
+        raise UserError(f"the model {spec} must take vocab_size and rngs, and then any options")
+    return signed, (*names[: 1 + is_class], "rngs" if "rngs" in names else names[1 + is_class])
+
+
 @functools.lru_cache(maxsize=16)  # Checking a module takes a compilation or two.
 def _source(function: Any, spec: str, as_json: str) -> ModelSource:
     schema, options, name = keywords(spec), json.loads(as_json), spec.rpartition("/")[2]
     defaults = parsing.plain(schema.model_construct())  # These reach the function as it wrote them, not as JSON.
     changed = dict(parsing.parse(schema, {k: x for k, x in options.items() if k not in defaults or x != defaults[k]}))
-    is_named = "rngs" in inspect.signature(function.__init__ if isinstance(function, type) else function).parameters
+    rngs = _signature(spec)[1][-1]
 
     def make(seed: int) -> Any:
         try:
-            if is_named:
-                return function(BYTE_VOCABULARY, rngs=nnx.Rngs(seed), **changed)
-            return function(BYTE_VOCABULARY, nnx.Rngs(seed), **changed)
+            return function(BYTE_VOCABULARY, **{rngs: nnx.Rngs(seed)}, **changed)
         except Exception as error:
             raise UserError(f"the model {name} raised {type(error).__name__}: {first_line(error)}") from error
 

@@ -9,7 +9,7 @@ from etils import epath
 from rlx.api import cluster, jobs, sweep_config
 from rlx.api.batching import TEST
 from rlx.api.families import family_of
-from rlx.api.options import SweepOptions
+from rlx.api.options import SweepOptions, is_model
 from rlx.api.sharing import Shared
 from rlx.api.sweep_points import Point, points_of
 from rlx.api.sweep_stage import Stage
@@ -87,6 +87,8 @@ def sweep(
     arms, how, common = sweep_config.gather(algorithms, options, config, folder, resume)
     points, first = points_of(arms, how, common), sweep_config.first_seed(common)
     if how.submit != "none":
+        if any(is_model(point.options.get("model")) for point in points):
+            raise UserError("--submit cannot send a Model object to a job: give its run folder, or FILE.py:NAME")
         cluster.check(how, folder.path)
     devices.use_compilation_cache()
     with SweepDisplay(quiet) as display, jobs.naming(folder):

@@ -38,7 +38,7 @@ def _as_tokenizer(given: Any) -> Tokenizer:
         return given or byte_tokenizer()
     if not isinstance(given, tokenizers.Tokenizer):
         raise UserError(f"the tokenizer must be a model's `tokenizer` or a tokenizers.Tokenizer, not {given!r:.60}")
-    ends = [token for token in _END_TOKENS if given.token_to_id(token) is not None]
+    ends = {token: index for token in _END_TOKENS if (index := given.token_to_id(token)) is not None}
     if not ends:
         raise UserError(f"the tokenizer needs a token that ends a text: add one of {', '.join(_END_TOKENS)}")
-    return Tokenizer(given.to_str(), list(map(given.token_to_id, ends)), special_tokens={"eos_token": ends[0]})
+    return Tokenizer(given.to_str(), [*ends.values()], special_tokens={"eos_token": next(iter(ends))})

@@ -30,10 +30,11 @@ class OwnArchitecture:
         """`origin` says in model.json how to build the module again, and `make` builds it from a seed."""
         if not isinstance(module, nnx.Module):
             raise UserError(f"the model {name} must be a flax.nnx.Module, not {module!r:.60}")
-        self.module, self.name, self.origin, self._make = nnx.clone(module), name, origin, make
+        self.module: Any = nnx.clone(module)
+        self.name, self.origin, self._make = name, origin, make
         self.module.eval()  # With dropout, the trainer would not compute the probabilities that the sampler drew from.
         self.is_cached = hasattr(module, "output_matrix") and hasattr(module, "cache_shape")
-        self._graph, self._params, self._constants = nnx.split(self.module, nnx.Param, ...)
+        self._parts: Any = nnx.split(self.module, nnx.Param, ...)
         self.params = _weights_of(self.module, name)
         self.shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.params)
         try:
@@ -92,11 +93,11 @@ class OwnArchitecture:
 
     def _merge(self, params: Any) -> Any:
         """Build the module where it is called, since Flax lets it change its variables only in their own trace."""
-        weights = flatten_dict(params["module"])
-        typed = jax.tree.map_with_path(lambda path, x: jnp.asarray(weights[_names(path)], x.dtype), self._params)
-        return nnx.merge(self._graph, typed, jax.tree.map(jnp.asarray, self._constants), copy=True)
+        weights, (graph, like, constants) = flatten_dict(params["module"]), self._parts
+        typed = jax.tree.map_with_path(lambda path, x: jnp.asarray(weights[_names(path)], x.dtype), like)
+        return nnx.merge(graph, typed, jax.tree.map(jnp.asarray, constants), copy=True)
 
-    def _forward(self, params: Any, tokens: jax.Array) -> Any:
+    def _forward(self, params: Any, tokens: Any) -> Any:
         """Compute the hidden states of plain rows. Those of a module that is not cached are its logits."""
         module, positions = self._merge(params), jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         return module(tokens, positions, self._attend_to_self, 0)[0] if self.is_cached else module(tokens)
@@ -109,7 +110,7 @@ class OwnArchitecture:
 
     def _output_sizes(self) -> tuple[int, int]:
         found = jax.eval_shape(self._forward, self.shapes, np.zeros((2, 3), np.int32))
-        shape = getattr(found, "shape", ())
+        shape: Any = getattr(found, "shape", ())
         if len(shape) != 3 or shape[:2] != (2, 3) or not jnp.issubdtype(found.dtype, jnp.floating):
             wanted, given = "hidden states [N, T, width]" if self.is_cached else "logits [N, T, V]", shape or found
             raise UserError(
@@ -141,7 +142,7 @@ class OwnArchitecture:
     def _require_causal(self) -> None:
         rng, length = np.random.default_rng(0), min(_PROBE_TOKENS, self.context)
         # A layer that starts at 0 would hide what it reads.
-        params = jax.tree.map(lambda x: x * 1.01 + (x == 0) * rng.normal(0, 0.1, x.shape).astype(x.dtype), self.params)
+        params = jax.tree.map(lambda x: x + (x == 0) * rng.normal(0, 0.1, x.shape).astype(x.dtype), self.params)
         tokens, others = rng.integers(self.vocab_size, size=(2, 2, length), dtype=np.int32)
         forward = functools.partial(jax.jit(self._forward), params)
 

@@ -44,9 +44,6 @@ class Recurrent(nnx.Module):
 
     def __call__(self, tokens):
         return self.gain * self.embed.attend(self.dropout(self.cells[0](self.embed(tokens))) @ self.mix)
-
-def even(completion_ids, **_):
-    return [float(ids[0] % 2 == 0) for ids in completion_ids]
 """
 
 
@@ -253,7 +250,8 @@ def test_a_runs_config_keeps_its_shape_for_another_task_and_not_for_another_mode
 
 def test_a_run_with_a_critic_and_a_reference_resumes_and_opens(file, tmp_path, capsys):
     options = {**ONLINE, "model": file, "width": 6, "kl_coef": 0.1, "warm_start_steps": 2, "lr": 1e-2, "seed": 1}
-    options |= {"reward": file.replace("Recurrent", "even"), "value_pretrain_steps": 0}
+    (tmp_path / "even.py").write_text("def even(completion_ids, **_): return [x[0] % 2 for x in completion_ids]")
+    options["reward"] = f"{tmp_path / 'even.py'}:even"
     whole = rlx.train("ppo", out=tmp_path / "whole", steps=2, **options)
     run = str(rlx.train("ppo", out=tmp_path / "run", steps=1, **options).path)
     assert not np.array_equal(*(weights(x)["module"]["gain"] for x in (run, whole.path)))
