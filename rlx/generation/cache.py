@@ -80,8 +80,8 @@ class PagedCache(struct.PyTreeNode):
             pages = jnp.where(number * page <= slots.max(-1), pages_at(number * page)[:, 0], 0)
             at = number * page + jnp.arange(page)
             sees = (at <= last_seen) & ((at < shared) | (at >= first_own))[:, None]
-            scores = jnp.where(sees[:, None], _product(by_head, keys.at[layer, pages].get(mode="clip")), HIDDEN)
-            return softmax.add(scores, lambda weights: _product(weights, values.at[layer, pages].get(mode="clip")))
+            scores = jnp.where(sees[:, None], _product(by_head, keys, layer, pages), HIDDEN)
+            return softmax.add(scores, lambda weights: _product(weights, values, layer, pages))
 
         filled = largest_of_members(slots.max()) // page + 1
         mixed = jax.lax.fori_loop(0, filled, add_page, Softmax.empty(by_head.shape)).mean
@@ -93,13 +93,20 @@ class PagedCache(struct.PyTreeNode):
         return self.keys.shape[-1]
 
 
-def _product(left: jax.Array, right: jax.Array) -> jax.Array:
-    """Compute `left @ right` in float32."""
-    if jax.default_backend() != "cpu" or left.shape[-2] > _FEW_QUERIES:
+def _product(left: jax.Array, pool: jax.Array, layer: jax.Array, pages: jax.Array) -> jax.Array:
+    """Compute `left @ pool[layer, pages]` in float32."""
+    if jax.default_backend() != "cpu" or left.shape[-2] > _FEW_QUERIES or left.shape[-1] % 2:
+        right = pool.at[layer, pages].get(mode="clip")
         return jnp.matmul(left.astype(right.dtype), right, preferred_element_type=jnp.float32)
-    # XLA reads the pages in place for a sum of up to 32 products. For a matrix product it would copy them out first.
-    terms = left.astype(jnp.float32)[..., None] * right[..., None, :, :]
-    return sum(terms[..., at : at + 32, :].sum(-2) for at in range(0, left.shape[-1], 32))  # type: ignore[return-value]
+    # XLA reads the pages in place for two sums taken together. For a matrix product it would copy them out first, and
+    # it gives a lone sum to a library that is ten times slower here.
+    half = left.shape[-1] // 2
+    terms = tuple(
+        left[..., part, None].astype(jnp.float32) * pool.at[layer, pages, :, part].get(mode="clip")[:, :, None]
+        for part in (slice(half), slice(half, None))
+    )
+    first, second = jax.lax.reduce(terms, (0.0, 0.0), lambda a, b: (a[0] + b[0], a[1] + b[1]), (left.ndim - 1,))
+    return first + second
 
 
 class DenseCache(struct.PyTreeNode):

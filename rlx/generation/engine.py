@@ -21,7 +21,7 @@ from rlx.parallel import devices
 from rlx.parallel.members import largest_of_members
 
 _PIECE, _CPU_PIECES, _ACCELERATOR_PIECES = 32, 8, 256  # Prefill reads that many pieces of that many tokens at a time.
-_CPU_ROWS, _ACCELERATOR_ROWS, _LAST_ROWS = 128, 256, 8
+_CPU_ROWS, _ACCELERATOR_ROWS, _LAST_ROWS = 32, 256, 8
 _STRIDE = 32  # Rows that are within one stride of each other's length are decoded together.
 _FIRST_ROOM, _GROWTH = 512, 8
 _GPU_TOKENS_A_CHECK = 16
