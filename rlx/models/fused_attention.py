@@ -4,6 +4,7 @@ These kernels cannot share a prompt between rows. So each row gets a copy of its
 front of its own, and the kernel sees plain causal sequences. The projections are still computed once.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -36,10 +37,24 @@ def has_cudnn() -> bool:
     return "cuda" in device.client.platform_version and float(device.compute_capability) >= 8
 
 
-def cudnn_attention(queries: jax.Array, keys: jax.Array, values: jax.Array, **options: Any) -> jax.Array:
-    """Call cuDNN's kernel, or where there is none XLA's, which computes the same."""
-    implementation: Any = "cudnn" if has_cudnn() else "xla"
-    return jax.nn.dot_product_attention(queries, keys, values, implementation=implementation, **options)
+def cudnn_attention(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, *, key_value_seq_lengths: jax.Array, is_causal: bool = False
+) -> jax.Array:
+    """Call cuDNN's kernel, or where there is none XLA's, which computes the same.
+
+    No length may be 0. Past a row's length, the outputs and the gradients may hold anything.
+    """
+    # In JAX 0.10, vmap needs both lengths to have the members' axis whenever the queries do. This lends it to them.
+    lengths = jnp.where(queries[:, 0, 0, 0] > 0, key_value_seq_lengths, key_value_seq_lengths)
+    return jax.nn.dot_product_attention(
+        queries,
+        keys,
+        values,
+        is_causal=is_causal,
+        query_seq_lengths=jnp.minimum(lengths, queries.shape[1]),
+        key_value_seq_lengths=lengths,
+        implementation="cudnn" if has_cudnn() else "xla",
+    )
 
 
 class WholeRows(NamedTuple):
@@ -68,15 +83,41 @@ class WholeRows(NamedTuple):
     def _cudnn(self, *projections: jax.Array) -> jax.Array:
         lengths = jnp.maximum((self.segments >= 0).reshape(-1, self.longest).sum(-1), 1)
         rows = (x.reshape(-1, self.longest, *x.shape[1:]) for x in projections)
-        mixed = cudnn_attention(*rows, is_causal=True, query_seq_lengths=lengths, key_value_seq_lengths=lengths)
+        mixed = cudnn_attention(*rows, key_value_seq_lengths=lengths, is_causal=True)
         return mixed.reshape(projections[0].shape)
 
     def _splash(self, queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
-        from jax.experimental.pallas.ops.tpu import splash_attention as splash
+        by_head = (x.swapaxes(0, 1) for x in (queries * queries.shape[-1] ** -0.5, keys, values))
+        return _splash_attention(self.longest, self.segments, *by_head).swapaxes(0, 1)
 
-        size, heads, head_size = queries.shape
-        # The kernel skips only what a fixed mask hides, and no row reaches further back than the longest can.
-        mask = splash.MultiHeadMask([splash.LocalMask((size, size), (self.longest, 0), 0)] * heads)
-        kernel = splash.make_splash_mha_single_device(mask, interpret=jax.default_backend() != "tpu")
-        by_head = (x.swapaxes(0, 1) for x in (queries * head_size**-0.5, keys, values))
-        return kernel(*by_head, splash.SegmentIds(self.segments, self.segments)).swapaxes(0, 1)
+
+def _splash_kernel(longest: int, segments: jax.Array, *projections: jax.Array) -> jax.Array:
+    """Attend within segments, on `[heads, S, D]`."""
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash
+
+    heads, size, _ = projections[0].shape
+    # The kernel skips only what a fixed mask hides, and no row reaches further back than the longest can.
+    mask = splash.MultiHeadMask([splash.LocalMask((size, size), (longest, 0), 0)] * heads)
+    kernel = splash.make_splash_mha_single_device(mask, interpret=jax.default_backend() != "tpu")
+    with _own_precision(projections[0]):
+        return kernel(*projections, splash.SegmentIds(segments, segments))
+
+
+def _splash_forward(longest: int, segments: jax.Array, *projections: jax.Array) -> tuple[jax.Array, Any]:
+    with _own_precision(projections[0]):
+        return jax.vjp(functools.partial(_splash_kernel, longest, segments), *projections)
+
+
+def _splash_backward(_: int, pull_back: Any, d_mixed: jax.Array) -> tuple[Any, ...]:
+    with _own_precision(d_mixed):
+        return None, *pull_back(d_mixed)
+
+
+# The gradient is the kernel's own. It would otherwise be traced later, at the step's precision.
+_splash_attention = jax.custom_vjp(_splash_kernel, nondiff_argnums=(0,))
+_splash_attention.defvjp(_splash_forward, _splash_backward)
+
+
+def _own_precision(x: jax.Array) -> Any:
+    """A step asks for float32 products, which a TPU's kernel compiler refuses to make of bfloat16 factors."""
+    return jax.default_matmul_precision(x.dtype.name)
