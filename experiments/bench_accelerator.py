@@ -47,7 +47,7 @@ def of_sweep(_: str, out: Path) -> str:
 def rows(quick: bool) -> list[Row]:
     short = "--steps 2 --warm-start-steps 2 --difficulty 3" if quick else ""
     seeds, rates = (2, "1e-4,2e-4") if quick else (8, "2e-5,4e-5,7e-5,1e-4,1.5e-4,2e-4,4e-4,8e-4")
-    tests = "tests/kernels/test_oracles.py" if quick else "tests/kernels tests/models/test_flash.py"
+    tests = "tests/kernels/test_oracles.py" if quick else "tests/kernels tests/models/test_fused_attention.py"
     steps = [("tiny", "float32"), ("smol", "float32"), ("smol", "bfloat16"), ("large", "bfloat16")][: 1 if quick else 4]
     return [
         Row("kernel tests", f"-m pytest -q {tests}", lambda line, _: line),

@@ -12,7 +12,20 @@ import yaml
 import rlx
 
 LLAMA = Path(__file__).parents[1] / "models" / "fixtures" / "llama"
-SMALL_GRID = ["train", "grpo", "--difficulty", 3, "--warm-start-steps", 12, "--prompts-per-step", 6, "--group-size", 4]
+SMALL_GRID = [
+    "train",
+    "grpo",
+    "--task",
+    "grid",
+    "--difficulty",
+    3,
+    "--warm-start-steps",
+    12,
+    "--prompts-per-step",
+    6,
+    "--group-size",
+    4,
+]
 SMALL_GRID += ["--lr", 1e-3, "--eval-samples", 2, "--dtype", "float32", "--quiet"]
 
 REWARD = """
@@ -68,7 +81,19 @@ def test_a_killed_run_resumes_bit_for_bit(rlx_command, rlx_process, metrics_of, 
 @pytest.mark.learning
 @pytest.mark.parametrize("algorithm", ["ppo-hsc", "hcapo"])
 def test_a_library_and_episodes_resume_bit_for_bit_after_a_kill(rlx_command, rlx_process, metrics_of, algorithm):
-    command = ["train", algorithm, "--difficulty", 6, "--warm-start-steps", 60, "--prompts-per-step", 4, "--quiet"]
+    command = [
+        "train",
+        algorithm,
+        "--task",
+        "grid",
+        "--difficulty",
+        6,
+        "--warm-start-steps",
+        60,
+        "--prompts-per-step",
+        4,
+        "--quiet",
+    ]
     command += ["--checkpoint-every", 3, "--eval-samples", 2, *(["--fill-rollouts", 3] * (algorithm == "ppo-hsc"))]
     process = rlx_process(*command, "--steps", 10**6, "--out", "killed")
     while not Path("killed/checkpoints/6").exists():

@@ -19,7 +19,20 @@ def byte_sum(completion_ids, **_):
         print(os.getpid(), file=file)
     return [sum(ids) % 7 for ids in completion_ids]
 """
-SMALL = ["--difficulty", 3, "--prompts-per-step", 3, "--group-size", 4, "--eval-samples", 1, "--eval-prompts", 4]
+SMALL = [
+    "--task",
+    "grid",
+    "--difficulty",
+    3,
+    "--prompts-per-step",
+    3,
+    "--group-size",
+    4,
+    "--eval-samples",
+    1,
+    "--eval-prompts",
+    4,
+]
 SMALL += ["--lr", 1e-4, "--dtype", "float32", "--reward", "reward.py:byte_sum", "--quiet"]
 
 

@@ -20,7 +20,7 @@ def plan(rlx_command):
     Path("my.py").write_text(RECIPE)
 
     def dry_run(words):
-        result = rlx_command("sweep", *words.split(), "--difficulty", 3, "--out", "out", "--dry-run")
+        result = rlx_command("sweep", *words.split(), "--task", "grid", "--difficulty", 3, "--out", "out", "--dry-run")
         assert (result.status, Path("out").exists()) == (0, False), result.err
         return result.out
 

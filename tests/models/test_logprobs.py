@@ -1,35 +1,38 @@
-import functools
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rlx.models.logprobs import token_logprobs
+from rlx.models import logprobs
 
 LARGE_VOCABULARY = 151_936
 
 
+def token_logprobs(hidden, matrix, tokens, temperature=1.0):
+    head = logprobs.logprob_head(SimpleNamespace(output_matrix=lambda: matrix), temperature)
+    return head(hidden.reshape(-1, hidden.shape[-1]), tokens.ravel()).reshape(tokens.shape)
+
+
 def test_logprobs_of_a_bfloat16_model_have_float32_precision():
     hidden, matrix = np.ones((1, 2), jnp.bfloat16), np.ones((LARGE_VOCABULARY, 2), jnp.bfloat16)
-    logprobs = jax.jit(token_logprobs)(hidden, matrix, np.array([7]))
-    assert logprobs.dtype == jnp.float32
-    np.testing.assert_allclose(logprobs, [-11.931215], atol=1e-5)
+    found = jax.jit(token_logprobs)(hidden, matrix, np.array([7]))
+    assert found.dtype == jnp.float32
+    np.testing.assert_allclose(found, [-11.931215], atol=1e-5)
 
 
 # 15 tokens in one chunk, in chunks that do not divide them, and in chunks smaller than the vocabulary.
 @pytest.mark.parametrize("logits_per_chunk", [10_000, 44, 7])
-def test_values_and_gradients_are_those_of_a_softmax_however_it_is_chunked(logits_per_chunk):
+def test_values_and_gradients_are_those_of_a_softmax_however_it_is_chunked(logits_per_chunk, monkeypatch):
+    monkeypatch.setattr(logprobs, "LOGITS_PER_CHUNK", logits_per_chunk)
     rng, temperature = np.random.default_rng(0), 0.7
     hidden, matrix, weights = rng.normal(size=(3, 5, 4)), rng.normal(size=(11, 4)), rng.normal(size=(3, 5))
     tokens = rng.integers(11, size=(3, 5))
 
     @jax.jit
     def values_and_gradients(*inputs):
-        scored = functools.partial(
-            token_logprobs, tokens=tokens, temperature=temperature, logits_per_chunk=logits_per_chunk
-        )
-        values, pull_back = jax.vjp(scored, *inputs)
+        values, pull_back = jax.vjp(lambda *inputs: token_logprobs(*inputs, tokens, temperature), *inputs)
         return values, *pull_back(weights.astype(np.float32))
 
     with jax.default_matmul_precision("float32"):

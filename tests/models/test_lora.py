@@ -10,6 +10,7 @@ from rlx.models.base import Prompts
 from rlx.models.lora import Lora
 from rlx.models.network import Network
 from rlx.models.source import find_model
+from tests import dense
 
 FIXTURES = Path(__file__).parent / "fixtures"
 LORA = Lora(rank=2, alpha=3.0)
@@ -26,8 +27,7 @@ def load(name):
 
 @functools.partial(jax.jit, static_argnums=0)
 def hidden(network, base, params):
-    with jax.default_matmul_precision("float32"):
-        return network.over(base).bind(params)(PROMPTS, COMPLETIONS)
+    return dense.hidden(network.over(base).bind(params), PROMPTS, COMPLETIONS)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gpt2"])

@@ -1,4 +1,4 @@
-"""Groups that share a padded prompt, against each row read alone: the path that is compared with transformers."""
+"""Groups that share a padded prompt, against each row read alone, on models that transformers has saved."""
 
 import functools
 from pathlib import Path
@@ -8,19 +8,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
-from rlx.models.base import Prompts
-from rlx.models.heads import RewardHead, ValueHead
-from rlx.models.logprobs import completion_logprobs
+from rlx.models.base import Prompts, Sequences
+from rlx.models.heads import init_scalar_head, scalar_head
+from rlx.models.logprobs import hidden_states, logprobs, token_outputs
 from rlx.models.network import Network
 from rlx.models.source import find_model
+from rlx.preference.reward_model import RewardModel
+from rlx.supervised.batches import Batch
+from tests import dense
 
 FIXTURES = Path(__file__).parent / "fixtures"
 ROWS, GROUP, LENGTH = [[11, 12, 13], [21, 22, 23, 24, 25], [31]], 2, 6
 PROMPTS = Prompts.pad(ROWS, 5)
 COMPLETIONS = np.random.default_rng(0).integers(3, 266, (len(ROWS), GROUP, LENGTH))
 COMPLETIONS[0, 0] = [5, 2, 6, 7, 2, 2]  # With 2 as both the end token and the padding.
+BATCH = Sequences(PROMPTS, COMPLETIONS, np.ones(COMPLETIONS.shape, bool))
 LOSS_WEIGHTS = np.random.default_rng(1).normal(size=COMPLETIONS.shape).astype(np.float32)
 
 
@@ -36,38 +39,24 @@ def load(name):
     return source.architecture, source.params(seed=0)
 
 
-def alone(function, count=LENGTH):
-    """`function` with each prompt and completion as a sequence of its own, at `count` places after the prompt."""
-    sequences = np.zeros((len(ROWS) * GROUP, 12), np.int32)
-    for index, completion in enumerate(COMPLETIONS.reshape(-1, LENGTH)):
-        whole = [*ROWS[index // GROUP], *completion]
-        sequences[index, : len(whole)] = whole
-    results = function(Prompts.pad(sequences[:, :1], 1), sequences[:, None, 1:])
-    results = results.reshape(len(ROWS), GROUP, *results.shape[2:])
-    return jnp.stack([results[index, :, len(row) - 1 :][:, :count] for index, row in enumerate(ROWS)])
-
-
-def shared(function):
-    return function(PROMPTS, COMPLETIONS)
-
-
 @functools.cache
-def logprobs_and_gradients(layout, gradient_checkpointing=False):
+def logprobs_and_gradients(score, gradient_checkpointing=False):
     architecture, params = load("llama")
     network = Network(architecture, "float32", gradient_checkpointing)
 
     def loss(params):
-        logprobs = layout(functools.partial(completion_logprobs, network.bind(params)))
-        return jnp.sum(logprobs * LOSS_WEIGHTS), logprobs
+        scored = score(network.bind(params), *BATCH)
+        return jnp.sum(scored * LOSS_WEIGHTS), scored
 
-    gradients, logprobs = jax.device_get(jax.jit(jax.grad(loss, has_aux=True))(params))
-    return logprobs, gradients
+    gradients, scored = jax.device_get(jax.jit(jax.grad(loss, has_aux=True))(params))
+    return scored, gradients
 
 
 def test_neither_sharing_a_prompt_nor_gradient_checkpointing_changes_a_value_or_gradient():
-    together, apart = logprobs_and_gradients(shared), logprobs_and_gradients(alone, gradient_checkpointing=True)
+    apart = logprobs_and_gradients(dense.logprobs)
     assert all(np.abs(gradient).max() > 1e-2 for gradient in jax.tree.leaves(apart[1]))
-    chex.assert_trees_all_close(together, apart, rtol=1e-4, atol=1e-4)
+    for recompute in (False, True):
+        chex.assert_trees_all_close(logprobs_and_gradients(logprobs, recompute), apart, rtol=1e-4, atol=1e-4)
 
 
 def test_gradient_checkpointing_keeps_less_for_the_backward_pass():
@@ -75,7 +64,7 @@ def test_gradient_checkpointing_keeps_less_for_the_backward_pass():
 
     def kept(recompute):
         def forward(params):
-            return Network(architecture, "float32", recompute).bind(params)(PROMPTS, COMPLETIONS)
+            return hidden_states(Network(architecture, "float32", recompute).bind(params), BATCH)
 
         return sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(lambda p: jax.vjp(forward, p)[1], params)))
 
@@ -85,32 +74,28 @@ def test_gradient_checkpointing_keeps_less_for_the_backward_pass():
 def test_bfloat16_stays_close_and_gives_float32_logprobs():
     architecture, params = load("llama")
     network = Network(architecture, "bfloat16")
-    logprobs = jax.jit(lambda params: completion_logprobs(network.bind(params), PROMPTS, COMPLETIONS))(params)
-    assert logprobs.dtype == jnp.float32
-    assert 1e-4 < np.abs(np.asarray(logprobs) - logprobs_and_gradients(shared)[0]).mean() < 0.05
+    found = jax.jit(lambda params: logprobs(network.bind(params), *BATCH))(params)
+    assert found.dtype == jnp.float32
+    assert 1e-4 < np.abs(np.asarray(found) - logprobs_and_gradients(dense.logprobs)[0]).mean() < 0.05
 
 
 @pytest.fixture(scope="module")
 def gpt2():
     """Log-probs, what each head gives, and the heads' map of the states that have read 0 to LENGTH tokens."""
     architecture, params = load("gpt2")
-    kernel = np.random.default_rng(2).normal(size=(architecture.width, 1)).astype(np.float32)
+    network, head = Network(architecture), dense.random_head(architecture.width)
     mask = np.arange(LENGTH) < np.array([[5, 6], [1, 3], [6, 6]])[..., None]
     mask[2, 1, 1:3] = False
 
     @jax.jit
     def run(params):
-        model = Network(architecture).bind(params)
-        value, reward = (kind(architecture.width, nnx.Rngs(0)) for kind in (ValueHead, RewardHead))
-        new_kernels = [head.linear.kernel[...] for head in (value, reward)]
-        for head in (value, reward):
-            head.linear.kernel[...], head.linear.bias[...] = jnp.asarray(kernel), jnp.full(1, 0.5)
+        model, answers = network.bind(params), Batch(PROMPTS, COMPLETIONS, mask, None)
+        one_more = Sequences(PROMPTS, np.pad(COMPLETIONS, [(0, 0), (0, 0), (0, 1)]), True)
         return {
-            "logprobs": [layout(functools.partial(completion_logprobs, model)) for layout in (shared, alone)],
-            "new_kernels": new_kernels,
-            "values": value(model, PROMPTS, COMPLETIONS),
-            "rewards": reward(model, PROMPTS, COMPLETIONS, mask),
-            "after_reading": (alone(model, LENGTH + 1) @ kernel)[..., 0] + 0.5,
+            "logprobs": [score(model, *BATCH) for score in (logprobs, dense.logprobs)],
+            "values": token_outputs(model, scalar_head(head), BATCH),
+            "rewards": RewardModel().outputs(network, params | {"head": head}, answers)["scores"],
+            "after_reading": dense.values(network, params, head, one_more),
         }
 
     with jax.default_matmul_precision("float32"):
@@ -122,8 +107,8 @@ def test_left_padding_does_not_shift_learned_positions(gpt2):
     np.testing.assert_allclose(*gpt2["logprobs"], atol=1e-4)
 
 
-def test_new_heads_start_at_zero(gpt2):
-    np.testing.assert_array_equal(gpt2["new_kernels"], 0)
+def test_new_heads_start_at_zero():
+    np.testing.assert_array_equal(scalar_head(init_scalar_head(4))(np.ones((3, 4)), None), 0)
 
 
 def test_a_value_belongs_to_the_state_before_its_token(gpt2):

@@ -2,7 +2,6 @@
 
 import jax
 import numpy as np
-import optax
 import pytest
 
 from rlx import recipes
@@ -16,6 +15,8 @@ from rlx.online.step import Step
 from rlx.online.update import Settings, Updater
 from rlx.parallel import devices
 from rlx.training.optimizer import Optimizer
+from tests import dense
+from tests.dense_online import one_step
 
 NETWORK = Network(Architecture(4, 1, 8, 8, 1, 1, 8, context=8))
 MASK, ZEROS = np.ones((1, 2, 2), bool), np.zeros((1, 2, 2), np.float32)
@@ -35,11 +36,11 @@ def history():
     settings, params, key, rollout = devices.stack_members(
         [(settings, NETWORK.init(0), jax.random.PRNGKey(0), ROLLOUT)]
     )
-    update = devices.compile_step(lambda s, state, r: Updater(NETWORK)(s, None, state, r, state.key))
+    update = one_step(Updater(NETWORK))
     state = Step(Updater(NETWORK), None).start(settings, devices.place(params), key)
     steps = [(devices.member(state, 0), {})]
     for step in range(1, RESET + 2):
-        state, metrics = update(settings, state, rollout)
+        state, metrics = update(settings, None, state, rollout)
         state = state._replace(step=devices.place(np.array([step], np.int32)))
         steps.append(devices.member((state, metrics), 0))
     return steps
@@ -53,7 +54,7 @@ def test_the_critic_learns_each_states_mean_return_while_the_policy_waits(histor
     state, metrics = history[PRETRAIN]
     assert same((state.params, state.optimizer), (history[0][0].params, history[0][0].optimizer))
     assert not same(history[PRETRAIN + 1][0].params, state.params)
-    values = jax.jit(critic.values_of, static_argnums=0)(NETWORK, state.critic.params, ROLLOUT)
+    values = dense.values(NETWORK, **state.critic.params, batch=ROLLOUT.sequences)
     np.testing.assert_allclose(values[0], [[0.5, 1], [0.5, 0]], atol=0.03)
     assert (history[1][1]["critic/explained_variance"], history[1][1]["critic/loss"]) == (0, 0.25)
     assert metrics["critic/explained_variance"] == pytest.approx(0.5, abs=0.01)
@@ -67,10 +68,9 @@ def test_the_critic_moves_at_its_own_rate(history):
 @pytest.mark.parametrize(("value_clip", "loss"), [(0.2, 0.7**2 / 2), (0, 0)])
 def test_a_value_that_has_moved_past_its_clip_is_charged_as_if_it_had_not(value_clip, loss):
     """The values went from 0.9 to 0, which is the return. Clipped, they count as 0.7, and give no gradient."""
-    part, params = recipes.ppo(value_clip=value_clip).critic, critic.first_state(NETWORK, NETWORK.init(0), optax.sgd(1))
-    step = devices.compile_step(lambda params, rollout: critic.gradients_of(NETWORK, part, params, rollout, ZEROS, 1))
-    gradients, metrics = step(*devices.stack_members([(params.params, ROLLOUT.replace(values=ZEROS + 0.9))]))
-    assert (metrics["critic/loss"][0], optax.tree.norm(gradients)) == pytest.approx((loss, 0))
+    part, rollout = recipes.ppo(value_clip=value_clip).critic, ROLLOUT.replace(values=ZEROS + 0.9)
+    found, slopes = jax.value_and_grad(lambda values: critic.loss(part, rollout, ZEROS, values)[0])(ZEROS)
+    assert (found, np.abs(slopes).max()) == pytest.approx((loss, 0))
 
 
 def test_the_reference_becomes_the_policy_at_its_interval(history):
@@ -81,7 +81,5 @@ def test_the_reference_becomes_the_policy_at_its_interval(history):
 
 def test_the_bonus_is_the_policys_mean_entropy(history):
     """On policy, whitened advantages leave nothing else in the loss."""
-    model = NETWORK.bind(NETWORK.init(0))
-    logits = np.asarray(jax.jit(lambda: model(ROLLOUT.prompts, ROLLOUT.tokens) @ model.output_matrix().T)())
-    p = np.exp(logits) / np.exp(logits).sum(-1, keepdims=True)
-    assert history[1][1]["loss"] == pytest.approx(0.5 * (p * np.log(p)).sum(-1).mean(), abs=1e-5)
+    _, entropies = dense.scores(NETWORK, NETWORK.init(0), ROLLOUT.sequences)
+    assert history[1][1]["loss"] == pytest.approx(-0.5 * entropies.mean().item(), abs=1e-5)

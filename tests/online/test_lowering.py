@@ -1,36 +1,85 @@
-"""With no accelerator here, the nearest check: a whole step lowers for one."""
+"""With no accelerator here, the nearest check: a whole step lowers for one, with that accelerator's own kernels."""
 
-import dataclasses
+import re
 
 import jax
+import jax.extend
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo
 
 from rlx.api import jobs
 from rlx.api.sharing import Shared
-from rlx.models import flash
-from rlx.models.architecture import SIZES
+from rlx.models import fused_attention
 from rlx.online.step import MOST_STEPS_IN_A_CALL
 from rlx.run.console import Display
 from rlx.run.folder import RunFolder
 
-CUDNN_CALLS = ["__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"]
+KERNELS = {"cuda": {"__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"}, "tpu": {"tpu_custom_call"}}
 
 
-@pytest.mark.parametrize(("platform", "algorithm", "members"), [("cuda", "grpo", 2), ("tpu", "ppo", 1)])
-def test_a_bfloat16_step_lowers(platform, algorithm, members, monkeypatch, tmp_path):
-    monkeypatch.setitem(SIZES, "tiny", dataclasses.replace(SIZES["tiny"], layers=5, head_size=64))
+def pretend(platform, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: {"cuda": "gpu", "tpu": "tpu"}[platform])
-    monkeypatch.setattr(flash, "_has_kernel", lambda: platform == "cuda")
+    monkeypatch.setattr(fused_attention, "has_cudnn", lambda: platform == "cuda")
     monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91000)
-    options = {"difficulty": 3, "max_new_tokens": 256, "warm_start_steps": 0}
-    learner = jobs.prepare(algorithm, options, None, RunFolder(tmp_path), False, Display(True), Shared()).setup.learner
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((members, *x.shape), x.dtype), learner.shapes())
-    ids, count = np.zeros((1, MOST_STEPS_IN_A_CALL, 16), np.int32), np.ones(1, np.int32)
 
-    allowed = [jax.export.DisabledSafetyCheck.custom_call(name) for name in [*CUDNN_CALLS, "CustomSPMDPartitioning"]]
-    export = jax.export.export(jax.jit(learner.step.repeat), platforms=[platform], disabled_checks=allowed)
-    text = export(learner._settings, *shapes, learner._prompt_table, ids, count).mlir_module()
+
+def lowered(function, platform, *arguments):
+    """`jax.export` refuses a host callback, and any custom call that it does not know and is not told of."""
+    allowed = [jax.export.DisabledSafetyCheck.custom_call(name) for name in KERNELS[platform]]
+    return jax.export.export(function, platforms=[platform], disabled_checks=allowed)(*arguments).mlir_module()
+
+
+def custom_calls(text):
+    return set(re.findall(r'custom_call @"?([\w$.]+)', text))
+
+
+def equations(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+@pytest.mark.parametrize(
+    ("platform", "algorithm", "members", "layers"),
+    [("cuda", "grpo", 2, 5), ("cuda", "ppo", 1, 1), ("tpu", "grpo", 2, 1), ("tpu", "ppo", 1, 5)],
+)
+def test_a_bfloat16_step_lowers(platform, algorithm, members, layers, monkeypatch, tmp_path):
+    pretend(platform, monkeypatch)
+    options = {"task": "grid", "difficulty": 3, "max_new_tokens": 256, "warm_start_steps": 0, "microbatches": 2}
+    options |= {"layers": layers, "width": 128, "heads": 2}
+    learner = jobs.prepare(algorithm, options, None, RunFolder(tmp_path), False, Display(True), Shared()).setup.learner
+    frozen, state = jax.tree.map(lambda x: jax.ShapeDtypeStruct((members, *x.shape), x.dtype), learner.shapes())
+    ids, count = np.zeros((1, MOST_STEPS_IN_A_CALL, 16), np.int32), np.ones(1, np.int32)
+    arguments = (learner._settings, frozen, state, learner._prompt_table, ids, count)
+
+    step = jax.jit(learner.step.repeat, donate_argnums=2)
+    text = lowered(step, platform, *arguments)
     assert "xbf16>" in text
-    assert ("CustomSPMDPartitioning" in text or CUDNN_CALLS[0] in text) == (platform == "cuda")
+    assert KERNELS[platform] <= custom_calls(text)
+    assert not re.search(r"stablehlo\.(send|recv|infeed|outfeed)|@\w*callback", text)
+
+    # The step gives up the whole state, and has an output of the same shape for each of its arrays.
+    jaxpr, leaves = step.trace(*arguments).jaxpr.jaxpr, len(jax.tree.leaves(state))
+    assert sum(sum(equation.params.get("donated_invars", ())) for equation in jaxpr.eqns) == leaves
+    assert text.count("tf.aliasing_output") == leaves
+
+    # A TPU's kernel compiler refuses float32 precision, which a step asks for, on bfloat16 factors.
+    kernels = [equation.params["jaxpr"] for equation in equations(jaxpr) if equation.primitive.name == "pallas_call"]
+    products = [x for kernel in kernels for x in equations(kernel) if x.primitive.name == "dot_general"]
+    of_bfloat16 = [x.params["precision"] for x in products if any(y.aval.dtype == jnp.bfloat16 for y in x.invars)]
+    assert bool(of_bfloat16) == (platform == "tpu")
+    assert not any("HIGHEST" in str(precision) for precision in of_bfloat16)
+
+
+def test_cudnn_lowers_for_members_that_share_their_lengths(monkeypatch):
+    pretend("cuda", monkeypatch)
+
+    def total(x, lengths):
+        return (x * fused_attention.cudnn_attention(x, x, x, key_value_seq_lengths=lengths, is_causal=True)).sum()
+
+    members = jax.jit(jax.vmap(jax.grad(total), in_axes=(0, None)))
+    text = lowered(members, "cuda", np.zeros((2, 3, 64, 1, 64), jnp.bfloat16), np.ones(3, np.int32))
+    assert KERNELS["cuda"] <= custom_calls(text)

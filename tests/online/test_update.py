@@ -16,6 +16,7 @@ from rlx.online.update import Settings, State, Updater
 from rlx.parallel import devices
 from rlx.recipes import Clipped, Estimate, Estimator, GroupZScore, LossTerm, Recipe, grpo
 from rlx.training.optimizer import Optimizer
+from tests.dense_online import one_step
 
 VOCABULARY = 3
 
@@ -23,14 +24,16 @@ VOCABULARY = 3
 class Table:
     """A policy that has the same logits at every position. It stands for a Network and for its model."""
 
+    cache_shape = (1, 1, 1)
+
     def __init__(self, params=None):
         self.params = params
 
     def bind(self, params):
         return Table(params)
 
-    def __call__(self, prompts, completions):
-        return jnp.broadcast_to(self.params["logits"], (*completions.shape, VOCABULARY))
+    def __call__(self, tokens, positions, attend, cache=None):
+        return jnp.broadcast_to(self.params["logits"], (*tokens.shape, VOCABULARY)), cache
 
     def output_matrix(self):
         return jnp.eye(VOCABULARY)
@@ -52,8 +55,9 @@ def descend(recipe, rollout, logits=(0, 0, 0), reference=None, temperature=1.0, 
     optimizer = Optimizer(0.0, 0, 0, 0.0, None, "constant", custom=optax.sgd(1.0))
     settings = Settings(recipe, optimizer, Decoding(temperature, None, 0, 0), np.ones(1))
     state = State(params, optimizer.init(params), recipe.advantages.init(None), jax.random.PRNGKey(0), 0, 0)
-    step = devices.compile_step(lambda *arguments: Updater(Table(), **sizes)(*arguments))
-    state, metrics = devices.member(step(*devices.stack_members([(settings, reference, state, rollout, state.key)])), 0)
+    sampled = np.log(softmax(params["logits"] / temperature))[rollout.tokens]
+    arguments = devices.stack_members([(settings, reference, state, rollout.replace(logprobs=rollout.mask * sampled))])
+    state, metrics = devices.member(one_step(Updater(Table(), **sizes))(*arguments), 0)
     return state.params["logits"] - params["logits"], metrics, state
 
 

@@ -1,23 +1,45 @@
 """HCAPO against equations 5 to 8 of its paper, written out in plain Python."""
 
-from types import SimpleNamespace
-
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from rlx import recipes
-from rlx.models.base import Prompts
+from rlx.models.base import Prompts, Uncached
+from rlx.online.recipe import Models
 
 # The environment's tokens are 0. The first episode has a turn of two tokens.
 TURNS = np.array([[[1, 1, 0, 2, 0, 3], [1, 0, 0, 2, 0, 0], [1, 0, 2, 0, 3, 0]]])
 LOGPROBS = -np.array([[[0.2, 0.4, 9, 4, 9, 0.1], [1, 9, 9, 2, 9, 9], [1, 9, 3, 9, 0.5, 9]]], np.float32)
 REWARDS = [1, 1, -0.1]
-MODELS = SimpleNamespace(over_groups=lambda function, rollout: LOGPROBS)
+
+
+class Scripted:
+    """Gives the log-probabilities above. Each episode's tokens, and its prompt in hindsight, are its number."""
+
+    cache_shape = (1, 1, 1)
+
+    def __call__(self, tokens, positions, attend, cache=None):
+        scripted = jnp.asarray(LOGPROBS)[0, tokens, positions, None]
+        return jnp.where(jnp.arange(3) == tokens[..., None], scripted, jnp.log(-jnp.expm1(scripted) / 2)), cache
+
+    def output_matrix(self):
+        return None
+
+
+MODELS = Models(Scripted(), None)
+
+
+def in_hindsight(outcomes):
+    return Prompts(*(x[None] for x in Prompts.pad([[outcome] for outcome in outcomes], 2)))
 
 
 @pytest.fixture
 def rollout(rollout_of):
-    return rollout_of([REWARDS], 6, turns=TURNS, mask=TURNS > 0)
+    tokens = np.broadcast_to(np.arange(3)[:, None], TURNS.shape)
+    return rollout_of([REWARDS], 6, tokens=tokens, turns=TURNS, mask=TURNS > 0).replace(
+        hindsight=in_hindsight(range(3))
+    )
 
 
 def by_the_paper(omega=1.0, gamma=0.95, smoothing=0.5, hindsight_clip=0.2, hindsight_temperature=5.0):
@@ -73,18 +95,12 @@ def test_an_environments_tokens_carry_no_discount_and_count_against_the_length_l
 
 
 def test_each_episode_is_rescored_under_its_own_prompt_in_hindsight(rollout):
-    class Policy:
-        """Gives token 0 a logit of its prompt's last token, and token 1 a logit of 0."""
-
-        def __call__(self, prompts, tokens):
-            return np.broadcast_to(prompts.tokens[:, -1, None, None, None], (*tokens.shape, 1)).astype(np.float32)
-
-        def output_matrix(self):
-            return np.array([[1], [0]], np.float32)
+    def policy(tokens):
+        """Gives token 0 a logit of its prompt's one token, and token 1 a logit of 0."""
+        return jnp.broadcast_to(tokens[:, :1, None] * jnp.array([1.0, 0.0]), (*tokens.shape, 2))
 
     outcomes, tokens = np.array([0, 1, 3]), 1 * (TURNS == 2)
-    hindsight = Prompts(*(x[None] for x in Prompts.pad(outcomes[:, None].tolist(), 2)))
-    models = SimpleNamespace(policy=Policy(), over_groups=lambda function, groups: function(groups))
+    hindsight, models = in_hindsight(outcomes), Models(Uncached(policy), None)
     part = recipes.hcapo(hindsight_clip=1, hindsight_temperature=1).advantages
     ratios = part(rollout.replace(tokens=tokens, hindsight=hindsight), (), models).details["ratio"][0]
     second_over_first = [row[turns == 2][0] / row[0] for row, turns in zip(ratios, TURNS[0], strict=True)]

@@ -1,13 +1,12 @@
 """The library and the bonus, on embeddings whose distances are known: unit vectors at given angles."""
 
-from types import SimpleNamespace
-
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from rlx import recipes
-from rlx.online.recipe import Sizes
+from rlx.online.recipe import Models, Sizes
 from rlx.recipes.library import NOTHING, Library, Metric, Trajectories, offer
 
 PLAIN = Metric(1e-4, centred=False)
@@ -71,12 +70,19 @@ def test_centring_spreads_embeddings_that_share_a_large_part():
     assert centred(each, centred.centre(each, each))[0, 1] == pytest.approx(apart(120), abs=1e-4)
 
 
-def encoder(prompts, tokens):
-    """The state after a token points at that many degrees. The first state has read none."""
-    return at_angles(np.roll(tokens, 1, -1))
+class Encoder:
+    """The state after a token points at that many degrees."""
+
+    cache_shape = (1, 1, 1)
+
+    def __call__(self, tokens, positions, attend, cache=None):
+        return jnp.stack([jnp.cos(jnp.radians(tokens)), jnp.sin(jnp.radians(tokens))], -1), cache
+
+    def output_matrix(self):
+        return None
 
 
-MODELS = SimpleNamespace(reference=encoder, over_groups=lambda function, rollout: function(rollout))
+MODELS = Models(None, Encoder())
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.learning, pytest.mark.usefixtures("one_layer")]
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_algorithm.py"
 SMALL = {"difficulty": 3, "prompts_per_step": 4, "group_size": 4, "eval_samples": 1, "eval_prompts": 2, "quiet": True}
-SMALL |= {"warm_start_steps": 0, "lr": 1e-4, "dtype": "float32"}
+SMALL |= {"task": "grid", "warm_start_steps": 0, "lr": 1e-4, "dtype": "float32"}
 OWN = {"vapo": {"value_pretrain_steps": 1}, "ppo-hsc": {"difficulty": 4, "fill_rollouts": 2}}
 OWN["dapo"] = {"overlong_filtering": False}  # A random model's completions are all cut off.
 TURNS = {"task": "key-door", "max_turns": 2}
@@ -37,7 +37,7 @@ def even(prompt, answer):
 @pytest.mark.parametrize("algorithm", [name for name in PUBLISHED if name not in (*OWN, "hcapo")])
 def test_every_other_recipe_takes_turns(tmp_path, algorithm):
     assert (
-        rlx.results(rlx.train(algorithm, **SMALL, **TURNS, reward=even, steps=1, out=tmp_path))["grad_norm"] > 0
+        rlx.results(rlx.train(algorithm, **SMALL | TURNS, reward=even, steps=1, out=tmp_path))["grad_norm"] > 0
     ).all()
 
 

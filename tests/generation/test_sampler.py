@@ -1,6 +1,5 @@
 import dataclasses
 from pathlib import Path
-from unittest import mock
 
 import chex
 import jax
@@ -9,13 +8,13 @@ import numpy as np
 import pytest
 
 from rlx.generation.decoding import Decoding, draw_token, keep_nucleus
+from rlx.generation.engine import generate
 from rlx.generation.stopping import Stopping
 from rlx.models.base import Prompts
-from rlx.models.logprobs import completion_logprobs
+from rlx.models.logprobs import logprobs
 from rlx.models.network import Network
 from rlx.models.source import find_model
 from rlx.models.tokenizer import byte_tokenizer
-from rlx.online import sampler
 from rlx.parallel import devices
 
 FIXTURES = Path(__file__).parents[1] / "models" / "fixtures"
@@ -26,28 +25,22 @@ UNIFORM = np.zeros(VOCABULARY)
 
 @dataclasses.dataclass
 class Bigram:
-    """Stands in for a transformer and its decoder: row n of `logits` is for the token that follows token n."""
+    """Stands in for a transformer: row n of `logits` is for the token that follows token n."""
 
     logits: jax.Array
+    cache_shape = (1, 1, 1)
 
     def output_matrix(self):
         return jnp.eye(VOCABULARY)
 
-    def __call__(self, prompts, completions):
-        last = jnp.broadcast_to(prompts.tokens[:, None, -1:], (*completions.shape[:2], 1))
-        return self.logits[jnp.concatenate([last, completions[..., :-1]], axis=-1)]
-
-    def decoder(self, prompts, group_size):
-        return mock.Mock(
-            side_effect=lambda cache, inputs, step: (self.logits[inputs], cache), empty_cache=lambda *_: ()
-        )
+    def __call__(self, tokens, positions, attend, cache=None):
+        return self.logits[tokens], cache
 
 
 @devices.compile_step
 def sample_and_score_bigram(logits, prompts, key, decoding, transitions, first):
-    with mock.patch.object(sampler, "Decoder", Bigram.decoder):
-        drawn = sample(Bigram(logits), prompts, key, decoding, Stopping(transitions, ()), first)
-    return drawn, completion_logprobs(Bigram(logits), prompts, drawn.tokens, decoding.temperature[-1])
+    drawn = generate(Bigram(logits), prompts, key, decoding, Stopping(transitions, ()), first)
+    return drawn, logprobs(Bigram(logits), prompts, drawn.tokens, drawn.mask, decoding.temperature[-1])
 
 
 def inputs_of(logits, prompts=([1], [1]), temperature=1.0, top_p=None, ends=(), stops=(), seed=0, first=0):
@@ -180,8 +173,8 @@ def test_the_samplers_logprobs_are_the_trainers(name, dtype, tolerance):
 
     def sample_and_score(params, prompts, key, decoding):
         model = Network(source.architecture, dtype).bind(params)
-        drawn = sample(model, prompts, key, decoding, stopping)
-        return drawn, completion_logprobs(model, prompts, drawn.tokens, decoding.temperature)
+        drawn = generate(model, prompts, key, decoding, stopping)
+        return drawn, logprobs(model, prompts, drawn.tokens, drawn.mask, decoding.temperature)
 
     prompts = Prompts.pad([[11, 12, 13], [21, 22, 23, 24, 25], [31]], 5)
     inputs = (source.params(seed=0), prompts, np.zeros(2, np.uint32), Decoding(0.8, None, 8, 9))

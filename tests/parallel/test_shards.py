@@ -1,9 +1,5 @@
 """Adam's moments on three simulated devices, which need a process of their own."""
 
-import os
-import subprocess
-import sys
-
 import chex
 import jax
 import numpy as np
@@ -11,12 +7,12 @@ import optax
 import pytest
 
 from rlx.parallel import devices
-from rlx.run import adamw
+from rlx.training.optimizer import Optimizer
+from tests.simulated import on_devices
 
 
 def test_each_device_holds_a_third_of_the_moments_and_the_weights_are_optaxs():
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "3", "JAX_PLATFORMS": "cpu"}
-    subprocess.run([sys.executable, __file__], env=environment, check=True, timeout=300)
+    on_devices(3, on_three_devices)
 
 
 def on_three_devices():
@@ -26,7 +22,8 @@ def on_three_devices():
     peer = optax.adamw(0.1, weight_decay=0.5, mask={"kernel": True, "bias": False})
     expected, peers_state = params, peer.init(params)
 
-    step = devices.compile_step(lambda state, gradient: adamw.apply(gradient, state[1], state[0], 0.1, 0.5), donate=0)
+    adamw = Optimizer(0.1, 0, 0, 0.5, None, "constant")
+    step = devices.compile_step(lambda state, gradient: adamw.apply(gradient, state[1], state[0], 0)[:2], donate=0)
     state = devices.compile_step(lambda params: (params, adamw.init(params)))(params)
     for done, gradient in enumerate(gradients):
         if done == 2:
@@ -40,9 +37,8 @@ def on_three_devices():
         expected = optax.apply_updates(expected, updates)
     chex.assert_trees_all_close(jax.device_get(state[0]), expected, atol=1e-5)
 
-    rows = {"small": np.ones((1, 4, 2)), "large": np.ones((1, 4, 2**20 + 1))}
-    add_up = devices.compile_step(lambda rows: devices.sum_over_rows(lambda x: jax.tree.map(sum, x), rows))
-    assert all((total == 4).all() for total in add_up(rows).values())
+    ones = {"small": np.ones((1, 2)), "large": np.ones((1, 2**20 + 1))}
+    assert all((total == 3).all() for total in devices.compile_step(devices.sum_over_devices)(ones).values())
 
 
 @pytest.mark.parametrize("leaves", range(1, 6))
@@ -50,7 +46,3 @@ def test_a_step_takes_any_number_of_leaves(leaves):
     """pmap mistakes its arguments for leaves where the two are as many."""
     numbers = [np.float32([n]) for n in range(1, leaves + 1)]
     assert devices.compile_step(sum)(numbers).tolist() == [leaves * (leaves + 1) / 2]
-
-
-if __name__ == "__main__":
-    on_three_devices()

@@ -1,0 +1,56 @@
+"""On two to four devices, updates are still the dense ones and samples are those of one device.
+
+Two members on two devices take a device each. Otherwise the devices share the rows, which three do not divide.
+"""
+
+import functools
+
+import pytest
+
+from rlx import recipes
+from rlx.parallel import devices
+from tests import dense, dense_online
+from tests.generation import test_engine
+from tests.simulated import on_devices
+from tests.supervised import test_objectives
+
+NETWORK = dense.small_network()
+RECIPES = {
+    "dr-grpo": recipes.dr_grpo(),  # Its tied groups are skipped, which moves the devices' shares.
+    "ppo": recipes.ppo(entropy_coef=0.1).replace(defaults={"minibatches": 4}),  # A device may get no row at all.
+}
+# For each number of devices: the members and microbatches of each thing that is run there.
+RUNS = {
+    2: {"dr-grpo": (2, 3), "sft": (1, 2), "generate": (1, None)},
+    3: {"dr-grpo": (2, 1), "reward-model": (1, 2), "generate": (2, None)},
+    4: {"dr-grpo": (1, 4), "ppo": (1, 1), "dpo": (2, 1)},
+}
+
+
+def found(name, members, microbatches):
+    if name == "generate":
+        return test_engine.side_by_side(members)
+    if name not in RECIPES:
+        return test_objectives.found(name, microbatches, members)
+    cases = [dense_online.case_of(NETWORK, RECIPES[name], seed) for seed in range(members)]
+    return dense_online.found(dense_online.updater_of(NETWORK, RECIPES[name], microbatches), cases)
+
+
+@functools.cache
+def expected(name, members):
+    if name == "generate":
+        return test_engine.alone(members)
+    if name not in RECIPES:
+        return test_objectives.expected(name, members)
+    updater = dense_online.updater_of(NETWORK, RECIPES[name])
+    return [dense_online.expected(updater, dense_online.case_of(NETWORK, RECIPES[name], n)) for n in range(members)]
+
+
+def all_found():
+    return {name: found(name, *sizes) for name, sizes in RUNS[devices.count()].items()}
+
+
+@pytest.mark.parametrize("count", RUNS)
+def test_devices_change_no_result(count):
+    wanted = {name: expected(name, members) for name, (members, _) in RUNS[count].items()}
+    dense.assert_close(on_devices(count, all_found), wanted, 5e-4)
