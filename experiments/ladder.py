@@ -29,8 +29,12 @@ _ALL = ["no-baseline", "reinforce", "rloo", "reinforce++", "ppo", "vapo", "grpo"
 _ALL += ["dr-grpo", "dapo", "gspo", "gdpo", "cispo", "sapo"]
 SETTINGS: dict[str, dict[str, Any]] = {
     "full": {**TUNING, "names": _ALL, "steps": 48, "base": {"model": "tiny", "task": "grid"}},
-    "quick": {**QUICK, "names": ["dr-grpo"], "base": {"model": "tiny", "difficulty": 3, "warm_start_steps": 0}},
-    "large": {**LARGE, "names": _ALL, "base": {"model": "small", "difficulty": 9, "warm_start_steps": 5000}},
+    "quick": {**QUICK, "names": ["dr-grpo"], "base": {"task": "grid", "difficulty": 3, "warm_start_steps": 0}},
+    "large": {
+        **LARGE,
+        "names": _ALL,
+        "base": {"model": "small", "task": "grid", "difficulty": 9, "warm_start_steps": 5000},
+    },
 }
 
 

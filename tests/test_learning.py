@@ -16,17 +16,24 @@ pytestmark = pytest.mark.learning
 
 @pytest.fixture
 def before_and_after(tmp_path, users_environment):
-    def train(*options):
+    def train(*options, score="pass@1"):
         command = [sys.executable, "-m", "rlx", "train", "grpo", "--out", str(tmp_path), *options]
         subprocess.run(command, env=users_environment, check=True)
         summary = json.loads((tmp_path / "summary.json").read_text())
-        return summary["start"]["pass@1"], summary["final"]["pass@1"]
+        return summary["start"][score], summary["final"][score]
 
     return train
 
 
-def test_the_default_run_learns(before_and_after):
-    before, after = before_and_after()
+def test_the_default_run_learns_to_write_its_steps(before_and_after, tmp_path):
+    before, after = before_and_after(score="greedy_accuracy")
+    assert before < 0.3 and after > 0.8
+    lengths = rlx.results(tmp_path)["completions/mean_length"].dropna()
+    assert lengths.tail(20).mean() > 1.5 * lengths.head(3).mean()
+
+
+def test_grid_is_learned(before_and_after):
+    before, after = before_and_after("--task", "grid")
     assert after >= max(before + 0.25, 0.80)
 
 
@@ -44,8 +51,8 @@ def test_countdown_is_learned_on_its_training_prompts(before_and_after, tmp_path
 
 def test_every_other_recipe_learns_with_its_defaults(tmp_path, users_environment):
     """In a sweep, so that they share a warm start."""
-    on_grid = [name for name in PUBLISHED if name not in ("grpo", *OWN_TASKS)]
-    for number, names in enumerate((on_grid, *([name] for name in OWN_TASKS))):
+    on_track = [name for name in PUBLISHED if name not in ("grpo", *OWN_TASKS)]
+    for number, names in enumerate((on_track, *([name] for name in OWN_TASKS))):
         command = [sys.executable, "-m", "rlx", "sweep", *names, "--seeds", "1", "--out", tmp_path / str(number)]
         subprocess.run(command, env=users_environment, check=True)
         results = pandas.read_csv(tmp_path / str(number) / "results.csv", index_col="arm")

@@ -7,8 +7,9 @@ import yaml
 from etils import epath
 
 from rlx.api import layering, model_choice, parsing, provenance, user_code
-from rlx.api.catalog import ALGORITHMS, OWN_TASKS
+from rlx.api.catalog import ALGORITHMS, DEFAULT_TASK, OWN_TASKS
 from rlx.api.config_files import read_config
+from rlx.api.families import family_of
 from rlx.api.options import SweepOptions, TrainOptions
 from rlx.api.sweep_points import TABLES, arms_of, table_of
 from rlx.errors import UserError, suggestion
@@ -16,6 +17,7 @@ from rlx.run.folder import RunFolder
 from rlx.run.sweep_folder import RESULTS, SWEEP
 
 SWEEP_CONFIG = "sweep.yaml"
+_ALWAYS_SAVED = {"arms", "seeds", "retest_seeds", "submit", "resources"}
 
 Arms = dict[str, dict[str, Any]]
 
@@ -27,7 +29,7 @@ def gather(
     given = layering.override({}, {**options, "arms": algorithms})
     if both := given.keys() & _swept(given).keys():
         raise UserError(f"{parsing.flag(min(both))} is both set and swept")
-    from_file = read_config(config) if config is not None else {}
+    from_file = _read(config) if config is not None else {}
     if "algorithm" in from_file:
         from_file = _around_a_run(from_file, given)
     values: dict[str, Any] = {}
@@ -45,9 +47,7 @@ def gather(
         "env" in {*layer, *_swept(layer)} for layer in (values, *arms.values())
     ):
         raise UserError("these algorithms have different default environments: give --env")
-    tasks = {OWN_TASKS.get(_algorithm(arm)) for arm in arms.values()}
-    if len(tasks) > 1 and not any(map(_has_problem, (values, *arms.values()))):
-        values["task"] = next(task for task in OWN_TASKS.values() if task in tasks)  # Arms are compared on one task.
+    _name_tasks(values, arms, DEFAULT_TASK)
     return arms, how, {name: value for name, value in values.items() if name not in SweepOptions.model_fields}
 
 
@@ -78,10 +78,34 @@ def _own_environment(arm: Mapping[str, Any]) -> str | None:
     return getattr(user_code.find(arm["algorithm"], "algorithm", ALGORITHMS), "default_env", None)
 
 
+def _name_tasks(values: dict[str, Any], arms: Arms, default: str) -> None:
+    """Write in the task of arms that name none, so that sweep.yaml repeats the sweep whatever the default becomes."""
+    unnamed = [
+        arm
+        for arm in arms.values()
+        if not (_has_problem(values) or _has_problem(arm))
+        and "task" in family_of(arm["algorithm"]).options.model_fields
+    ]
+    if unnamed and len(unnamed) == len(arms):  # Arms are compared on one task.
+        values["task"] = next((task for name, task in OWN_TASKS.items() if name in map(_algorithm, unnamed)), default)
+        return
+    for arm in unnamed:
+        arm["task"] = OWN_TASKS.get(_algorithm(arm), default)
+
+
+def _read(path: epath.PathLike) -> dict[str, Any]:
+    """Read a file of options. A sweep.yaml that rlx wrote without a task is from when the default was grid."""
+    values = read_config(path)
+    if values.keys() >= _ALWAYS_SAVED:
+        values["arms"] = arms_of(values["arms"])
+        _name_tasks(values, values["arms"], "grid")
+    return values
+
+
 def _has_problem(layer: Mapping[str, Any]) -> bool:
-    return bool(
-        {"task", "data"} & {*layer, *_swept(layer)}
-        or model_choice.run_options(model_choice.model_in(layering.override({}, layer)))
+    layers = [layer, *({"model": model} for model in _swept(layer).get("model", ()))]
+    return bool({"task", "data"} & {*layer, *_swept(layer)}) or any(
+        model_choice.run_options(model_choice.model_in(layering.override({}, each))) for each in layers
     )
 
 
@@ -127,7 +151,7 @@ def _saved(folder: RunFolder, resume: bool) -> dict[str, Any]:
         return {}
     if not resume:
         raise UserError(f"{folder.path} already holds a sweep: carry it on with --resume, or choose another --out")
-    return read_config(folder.path / SWEEP_CONFIG)
+    return _read(folder.path / SWEEP_CONFIG)
 
 
 def _around_a_run(run: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:

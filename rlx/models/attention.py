@@ -92,7 +92,7 @@ class TiledAttention:
         windows = jnp.where(runs.own_start < size, -(-keys // _WINDOW), 0)
         order = jnp.argsort(windows).reshape(batches, -1)
         sorted_tiles = jax.tree.map(lambda x: x[order], (queries, visible, Visible(*(x[:, None] for x in runs))))
-        self._tiles = _Tiles(*sorted_tiles, largest_of_members(windows[order].max(-1)))
+        self._tiles = _Tiles._make([*sorted_tiles, largest_of_members(windows[order].max(-1))])
         self._order, self._back = order, jnp.argsort(order.reshape(-1))[: size // TILE]
 
     def __call__(self, queries: jax.Array, keys: jax.Array, values: jax.Array, cache: Any) -> tuple[jax.Array, Any]:

@@ -1,3 +1,4 @@
+import dataclasses
 import subprocess
 import sys
 
@@ -22,6 +23,18 @@ def test_a_profile_marks_the_phases_inside_a_step():
     assert spans.keys() == {"step", "sample", "reward", "update"}
     assert all(len(seconds) == 3 for seconds in spans.values())
     assert (spans["sample"] + spans["reward"] + spans["update"] < spans["step"]).all()
+
+
+def test_ragged_completions_end_early_and_tied_groups_tie():
+    """One token in 32 ends a completion, which gives a mean of 31.4 under a limit of 128."""
+    workload = dataclasses.replace(SMALL, prompts=16, new_tokens=128, may_end=True, tied_share=0.75)
+    results = bench.measure(workload, "float32")
+    assert results["mean_length"] == pytest.approx(31.4, rel=0.2)
+    assert results["tied_share"] == pytest.approx(0.75, abs=0.03)
+
+
+def test_the_three_public_calls_run_the_same_workload():
+    assert bench.measure(SMALL, "float32", own_loop=True)["mean_length"] == SMALL.new_tokens
 
 
 def test_a_row_that_fails_is_marked_and_keeps_its_log(tmp_path):

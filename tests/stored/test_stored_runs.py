@@ -1,10 +1,12 @@
-"""Runs that were stored by each format version open whole. `make_archive.py` says how they were made."""
+"""Runs that were stored by each format version open whole. The scripts beside this file made them."""
 
 import json
+import runpy
 import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 import rlx
 from rlx.run.folder import FORMAT_VERSION
@@ -40,3 +42,46 @@ def test_a_stored_sweep_keeps_its_results(stored, tmp_path):
     assert (folder / "results.csv").read_text() == (stored / "sweep/results.csv").read_text()
     steps = rlx.results(folder).dropna(subset="reward").groupby("seed")["step"]
     assert steps.agg(list).to_dict() == {0: [1, 2], 1: [1, 2]}
+
+
+@pytest.fixture
+def unfinished(tmp_path):
+    """The user's file is where it was, as far as the stored runs can tell."""
+    shutil.unpack_archive(Path(__file__).with_name("version-1-unfinished.tar.xz"), tmp_path, filter="data")
+    unbroken = json.loads((tmp_path / "unbroken.json").read_text())
+    for name in ("config.yaml", "summary.json"):
+        file = tmp_path / "own-file" / name
+        file.write_text(file.read_text().replace(unbroken["folder"], str(tmp_path)))
+
+    def assert_as_unbroken(name):
+        found = rlx.results(tmp_path / name)
+        for metric, values in unbroken["metrics"][name].items():
+            assert found[metric].dropna().tolist() == pytest.approx(values, rel=1e-3, abs=1e-5), metric
+
+    return assert_as_unbroken
+
+
+def test_a_run_that_was_killed_goes_on_from_its_checkpoint(unfinished, tmp_path):
+    run = rlx.train("gspo", out=tmp_path / "killed", resume=True, quiet=True)
+    assert run.summary["resumed_from_step"] == 2
+    unfinished("killed")
+
+
+def test_a_run_with_a_task_and_recipe_from_a_file_goes_on(unfinished, tmp_path):
+    rlx.train(f"{tmp_path}/own_code.py:running_mean", steps=4, out=tmp_path / "own-file", resume=True, quiet=True)
+    unfinished("own-file")
+
+
+def test_a_run_with_a_task_and_recipe_as_objects_goes_on(unfinished, tmp_path):
+    code = runpy.run_path(str(tmp_path / "own_code.py"))
+    options = {"task": code["doubling"](), "steps": 4, "resume": True, "quiet": True}
+    rlx.train(code["running_mean"](), out=tmp_path / "own-objects", **options)
+    unfinished("own-objects")
+
+
+def test_a_sweep_that_names_no_task_keeps_the_default_of_its_day(unfinished, tmp_path):
+    folder = tmp_path / "sweep"
+    rlx.sweep(config=folder / "sweep.yaml", corruption=0.3, dry_run=True, quiet=True)  # Only grid has this option.
+    rlx.sweep(out=folder, steps=4, resume=True, quiet=True)
+    unfinished("sweep")
+    assert yaml.safe_load((folder / "sweep.yaml").read_text())["task"] == "grid"
