@@ -38,11 +38,13 @@ def track(
         # A step may be in either case, so that a prompt has many right answers.
         return "".join(state.upper() if rng.random() < 0.5 else state for state in written) + "#" + states[-1]
 
+    # A length penalty would charge for the very steps that are to be learned.
+    defaults = {"max_new_tokens": difficulty + 4, "soft_overlong": 0, "lam_alpha": 40 / difficulty}
     return Task(
         **three_ways([{"prompt": prompt} for prompt in prompts]),
         rewards=[final_state],
         demonstrate=demonstrate,
-        defaults={"max_new_tokens": difficulty + 4, "warm_start_steps": 600, "lam_alpha": 40 / difficulty},
+        defaults={**defaults, "warm_start_steps": 600},
         step_reward=right_steps,
     )
 
