@@ -57,7 +57,7 @@ def resolve(values: Mapping[str, Any], model: ModelSource, task: Task, recipe: R
     assert options.minibatches and options.prompts_per_step
     if values.get("minibatches") is None:
         options.minibatches = math.gcd(options.minibatches, options.prompts_per_step)
-    options = with_defaults(options, reward_weights=[1.0] * len(options.reward or []), dtype=model.dtype(options.dtype))
+    options = with_defaults(options, reward_weights=[1.0] * len(options.reward or []))
     if options.warm_start_steps:
         options = with_defaults(options, warm_start_lr=_WARM_START_LR if is_untrained else options.lr)
     return options if options.lr_schedule == "constant" else with_defaults(options, schedule_steps=options.steps)
@@ -81,7 +81,7 @@ def for_fitting(
         warm_start_steps=taught if compares else 0,
         max_new_tokens=of_task.get("max_new_tokens"),
         chat=model.tokenizer.chat_template is not None,
-        dtype=model.dtype(options.dtype),
+        dtype=model.dtype(),
         **({"task_pairs": _TASK_PAIRS} if compares and task else {}),
     )
     if options.warm_start_steps:

@@ -29,19 +29,20 @@ _TAKEN = ("data", "prompt_column", "max_new_tokens", "max_prompt_tokens", "eval_
 
 
 def evaluate_pairs(
-    run: str, checkpoint: Any, saved: Values, given: Values, display: Display, changed: Any = None
+    run: str, checkpoint: Any, saved: Values, given: Values, display: Display, changed: Any = None, module: Any = None
 ) -> dict[str, Any]:
     """On every row of the data that is `given`, which needs none of the run's own, or else on what the run held out.
 
-    `changed` is a whole model's weights, to score in place of the checkpoint's.
+    `changed` is a whole model's weights, to score in place of the checkpoint's. `module` is as for `rlx.load`.
     """
     if unused := [name for name in given if name not in _TAKEN]:
         raise UserError(f"{parsing.flag(unused[0])} does not apply: {run} is scored on comparisons, not on samples")
     folder = RunFolder(run)
     values = {**saved, **given}
-    options, maker, model = parsing.parse(PreferenceOptions, values), maker_of(saved["algorithm"]), model_of_run(folder)
+    options, maker = parsing.parse(PreferenceOptions, values), maker_of(saved["algorithm"])
+    model = model_of_run(folder, module=module)
     objective = maker(**dict(parsing.parse(parsing.keywords_of(maker, ()), saved)))
-    options = with_defaults(options, dtype=devices.default_dtype())
+    options = with_defaults(options, dtype=model.dtype())
     if "data" in given:
         options = options.model_copy(update={"prompt_column": given.get("prompt_column")})
         encoder = encoder_of(options, model, always_opens=isinstance(objective, RewardModel))

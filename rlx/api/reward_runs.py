@@ -11,7 +11,6 @@ from rlx.api.sources import lora_of, model_of_run, options_of_run, step_of
 from rlx.errors import UserError
 from rlx.models.architecture import SIZES
 from rlx.models.network import Network, Params, Weights
-from rlx.parallel import devices
 from rlx.preference.learned_reward import LearnedReward
 from rlx.preference.reward_model import RewardModel
 from rlx.run.checkpoints import Checkpoints
@@ -35,13 +34,13 @@ def refuse_reward_model(name: str) -> None:
         raise UserError(f"{name} is a reward model, which scores text and writes none: give it as --reward")
 
 
-def open_reward(run: str | os.PathLike[str], checkpoint: int | str | None = None) -> LearnedReward:
+def open_reward(run: str | os.PathLike[str], checkpoint: int | str | None = None, module: Any = None) -> LearnedReward:
     folder, saved = RunFolder(run), options_of_run(os.fspath(run))
     if not is_reward_model(os.fspath(run)):
         raise UserError(f"{os.fspath(run)} is a run of {saved['algorithm']}, and a reward needs one of reward-model")
-    step, model = step_of(folder, checkpoint), model_of_run(folder, checkpoint)
+    step, model = step_of(folder, checkpoint), model_of_run(folder, checkpoint, module)
     options = parsing.parse(PreferenceOptions, saved)
-    network = Network(model.architecture, devices.default_dtype(), lora=lora_of(saved))
+    network = Network(model.architecture, model.dtype(), lora=lora_of(saved))
 
     def read_weights() -> Weights:
         shapes, checkpoints = network.weight_shapes, Checkpoints(folder)

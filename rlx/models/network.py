@@ -15,7 +15,6 @@ from rlx.models.base import LanguageModel
 from rlx.models.lora import ADAPTER_LEAVES, Lora
 from rlx.models.own_architecture import OwnArchitecture
 from rlx.models.transformer import Transformer
-from rlx.parallel import devices
 
 Params = dict[str, Any]  # Nested dicts of float32 arrays.
 AnyArchitecture = Architecture | OwnArchitecture
@@ -44,8 +43,8 @@ class Network:
     def __post_init__(self) -> None:
         if not isinstance(self.architecture, OwnArchitecture):
             return
-        if self.dtype != devices.default_dtype():  # The machine's own is nobody's choice, and the module sets it aside.
-            self.architecture.require_float32(self.dtype)
+        if self.dtype != "float32":
+            raise self.architecture.refusal(f"--dtype {self.dtype}", "give its layers that dtype")
         if self.lora:
             raise self.architecture.refusal("LoRA (--lora-rank)", "train all its weights")
         if self.gradient_checkpointing:

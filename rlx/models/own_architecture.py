@@ -84,10 +84,6 @@ class OwnArchitecture:
         if not np.isclose(now["constants"], saved["constants"], rtol=1e-5):
             raise UserError(f"{refusal}: its arrays that are no nnx.Param, and so are not saved, have changed")
 
-    def require_float32(self, dtype: str) -> None:
-        if dtype != "float32":
-            raise self.refusal(f"--dtype {dtype}", "give its layers that dtype")
-
     def refusal(self, what: str, way_on: str) -> UserError:
         return UserError(f"{what} does not work with a module of your own, as {self.name} is: {way_on}")
 

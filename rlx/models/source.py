@@ -35,11 +35,8 @@ class ModelSource:
         return Network(self.architecture).init(seed) if self.read_params is None else self.read_params()
 
     def dtype(self, given: str | None = None) -> str:
-        """Choose the type of matrix products: the one `given`, or the machine's."""
-        if isinstance(self.architecture, Architecture):
-            return given or devices.default_dtype()
-        self.architecture.require_float32(given or "float32")
-        return "float32"
+        """Choose the type of matrix products: the one `given`, else for a transformer the machine's."""
+        return given or (devices.default_dtype() if isinstance(self.architecture, Architecture) else "float32")
 
     def to_json(self) -> str:
         """All but the weights."""

@@ -111,7 +111,7 @@ class Judge:
         for row, ids in zip(rest, rows, strict=True):
             row[: len(ids) - shared] = ids[shared:]
         prompts = Prompts.pad([ids[:shared] for ids in rows[::group]], shared)
-        network = Network(self.model.architecture, devices.default_dtype())
+        network = Network(self.model.architecture, self.model.dtype())
         inputs = (prompts, rest.reshape(-1, group, rest.shape[1]), ends.reshape(-1, group), self._letters)
         logprobs = np.asarray(_letter_logprobs(network, self._params, *inputs), float).reshape(-1, 2, 2)
         either = np.logaddexp(logprobs[..., 0], logprobs[..., 1])

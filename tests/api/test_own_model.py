@@ -227,6 +227,13 @@ def test_options_that_cannot_work_are_refused(tmp_path, algorithm, options, mess
         prepared(tmp_path, algorithm, **{"model": EXAMPLE, "task": "sort", "difficulty": 3, **options})
 
 
+@pytest.mark.parametrize("algorithm", ["grpo", "sft"])
+def test_a_module_stays_float32_where_the_machines_default_is_not(tmp_path, monkeypatch, algorithm):
+    monkeypatch.setattr(rlx.parallel.devices, "default_dtype", lambda: "bfloat16")
+    found = [prepared(tmp_path, algorithm, model=x, task="sort", difficulty=3) for x in (EXAMPLE, "tiny")]
+    assert [job.setup.config["dtype"] for job in found] == ["float32", "bfloat16"]
+
+
 def test_a_built_in_model_takes_a_shape_unless_the_task_has_that_keyword(tmp_path):
     def task(width=3):
         return rlx.api.catalog.TASKS["sort"](width)
