@@ -14,13 +14,7 @@ import optax
 from rlx.api import layering, parsing, problem, reward_runs, rewarding
 from rlx.api.generation import Generation
 from rlx.api.layering import Values
-from rlx.api.options import (
-    FitOptions,
-    GenerationOptions,
-    RewardOptions,
-    SampleOptions,
-    TrainOptions,
-)
+from rlx.api.options import FitOptions, GenerationOptions, RewardOptions, SampleOptions, TrainOptions
 from rlx.api.pair_evaluation import evaluate_pairs
 from rlx.api.policy import Policy
 from rlx.api.sample_evaluation import evaluate_samples
@@ -169,7 +163,8 @@ class Model:
             assert self._name is not None
             changed = self._policy.on_host() if not self._is_reward_model and self._policy.has_changed else None
             with Display(quiet) as display:
-                return as_reported(evaluate_pairs(self._name, self._checkpoint, self._run, given, display, changed))
+                run = (self._name, self._checkpoint, self._run)
+                return as_reported(evaluate_pairs(*run, given, display, changed, self._module))
         return evaluate_samples(self._policy, self._run, given, quiet)
 
     def logits(self, token_ids: list[int]) -> np.ndarray:
@@ -205,11 +200,15 @@ class Model:
         is_sampled = "task_pairs" not in self._run or not source or given.keys() & {"reward", "task"}
         return not is_sampled and ("data" not in given or has_comparisons(os.fspath(given["data"])))
 
+    @property
+    def _module(self) -> Any:
+        return getattr(self._source.architecture, "module", None)
+
     @functools.cached_property
     def _reward(self) -> LearnedReward:
         if self._name is None or not self._run:
             raise UserError(f"{self._name or 'this model'} is not the run folder of a reward model")
-        return reward_runs.open_reward(self._name, self._checkpoint)
+        return reward_runs.open_reward(self._name, self._checkpoint, self._module)
 
     @functools.cached_property
     def _policy(self) -> Policy:

@@ -295,6 +295,14 @@ def test_preferences_train_a_module(tmp_path, algorithm):
         assert np.ptp(rlx.load(run).reward(["31="] * 2, ["13", "31"])) > 0
 
 
+def test_a_reward_model_of_a_module_object_opens_when_that_is_passed_again(file, tmp_path):
+    module, options = recurrent(file, seed=3), {**SMALL, "task": "tune", "task_pairs": 64, "steps": 2, "lr": 1e-2}
+    run = rlx.train("reward-model", model=rlx.Model(module), out=tmp_path / "run", **options)
+    opened = rlx.load(run, module=module)
+    assert np.ptp(opened.reward(["abc+"] * 2, ["hgf", "abc"])) > 0
+    assert opened.evaluate(quiet=True)["loss"] == pytest.approx(run.summary["final"]["loss"], rel=1e-4)
+
+
 def test_a_sweep_over_a_keyword_trains_each_run_as_it_would_alone(tmp_path):
     options = {**SMALL, "model": EXAMPLE, "layers": 1, "steps": 2}
     sweep = rlx.sweep("sft", out=tmp_path / "sweep", seeds=2, grid={"width": [4]}, **options)
