@@ -31,7 +31,7 @@ def byte_sum(completion_ids, **_):
 
 
 def setup_of(**options):
-    return set_up("grpo", options, open_model(options.get("model", "tiny")), Display(quiet=True))
+    return set_up("grpo", {"task": "grid"} | options, open_model(options.get("model", "tiny")), Display(quiet=True))
 
 
 # Options that are numbers in the compiled step. Each is changed alone, in a member of its own.
@@ -211,6 +211,13 @@ def test_an_option_chooses_its_part(default_learner, name):
     assert not shows(default_learner)
 
 
+@pytest.mark.parametrize(("skip", "abandon", "steps"), [(1, 0, 0), (0, 1, 1), (0, 0, 2)])
+def test_the_default_tasks_options_set_the_steps_that_a_demonstration_writes(skip, abandon, steps):
+    learner = setup_of(task="track", difficulty=2, skip=skip, abandon=abandon).learner
+    demonstrate, rng = warm_start_of(learner).examples.demonstrate, np.random.default_rng(0)
+    assert {demonstrate(row, rng).index("#") for row in learner.prompts.rows} == {steps}
+
+
 def test_a_chat_template_is_used_unless_chat_is_off():
     with_chat, without = (first_prompt(setup_of(model=CHAT_MODEL, chat=chat).learner) for chat in (None, False))
     assert without == TASKS["grid"]().train[0]["prompt"]
@@ -230,7 +237,7 @@ def test_options_that_need_another_reach_their_parts():
 
 def test_a_recipe_and_a_task_bring_defaults_and_the_user_overrides_them():
     def config(algorithm, **options):
-        return set_up(algorithm, options, open_model("tiny"), Display(quiet=True)).config
+        return set_up(algorithm, {"task": "grid"} | options, open_model("tiny"), Display(quiet=True)).config
 
     assert [config("vapo")[name] for name in ("minibatches", "lam_alpha")] == [4, 4]
     assert [config("vapo", prompts_per_step=6, lam_alpha=1)[name] for name in ("minibatches", "lam_alpha")] == [2, 1]
@@ -285,8 +292,9 @@ def test_the_clock_option_reaches_the_plan(tmp_path, monkeypatch):
 
 
 def test_every_option_is_tested():
-    options = {name for schema in (TrainOptions, *schemas("grpo", {})) for name in schema.model_fields}
-    here = {*TRACED, *MARKS, *PARTS, "chat", "checkpoint_minutes", "gate_cap", "step_reward"}
+    every = (TrainOptions, *schemas("grpo", {}), *schemas("grpo", {"task": "grid"}))
+    options = {name for schema in every for name in schema.model_fields}
+    here = {*TRACED, *MARKS, *PARTS, "chat", "checkpoint_minutes", "gate_cap", "step_reward", "skip", "abandon"}
     of_rewards = {"reward_timeout", "reward_retries", "run_code", "code_seconds", "code_megabytes", "code_prefix"}
     of_episodes = {"max_turns", "max_turn_tokens", "hindsight_template"}
     elsewhere = {*of_rewards, *of_episodes, *RefitOptions.model_fields, "lora_alpha"}  # With what they belong to.

@@ -28,17 +28,17 @@ def test_a_users_task_trains_on_the_sampled_tokens_with_one_trace(tmp_path, monk
         scored.append(completion_ids)
         return [sum(ids) % 5 for ids in completion_ids]
 
-    def sample(*arguments, real=step.sample):
+    def sample(*arguments, real=step.generate):
         traces.append("sampler")
         return real(*arguments)
 
-    def update(self, *arguments, real=Updater.__call__):
+    def update(self, *arguments, real=Updater.update_policy):
         traces.append("update")
         state, metrics = real(self, *arguments)
-        return state, {**metrics, "token_sum": arguments[3].tokens.sum()}
+        return state, {**metrics, "token_sum": arguments[2].rollout.tokens.sum()}
 
-    monkeypatch.setattr(step, "sample", sample)
-    monkeypatch.setattr(Updater, "__call__", update)
+    monkeypatch.setattr(step, "generate", sample)
+    monkeypatch.setattr(Updater, "update_policy", update)
     task = rlx.Task(
         [{"prompt": "x" * n} for n in (5, 7, 6)], [{"prompt": "y"}], [reward], defaults={"max_new_tokens": 4}
     )

@@ -64,7 +64,7 @@ def test_defaults_that_followed_from_a_changed_option_are_worked_out_again(confi
 
 
 def test_a_process_runs_config_can_go_back_to_outcomes(config_of):
-    assert config_of(out="steps", difficulty=3, supervision="process")["step_reward"] == "nearer_moves"
+    assert config_of(out="steps", task="grid", difficulty=3, supervision="process")["step_reward"] == "nearer_moves"
     assert config_of(config="steps/config.yaml", supervision="outcome")["step_reward"] is None
 
 

@@ -14,7 +14,7 @@ from rlx.run import member
 from rlx.supervised.warm_start import WarmStart
 
 OPTIONS = {"difficulty": 3, "warm_start_steps": 3, "prompts_per_step": 2, "group_size": 4, "max_new_tokens": 3}
-OPTIONS |= {"steps": 3, "eval_samples": 1, "eval_prompts": 4, "weight_decay": 0.01, "dtype": "float32"}
+OPTIONS |= {"task": "grid", "steps": 3, "eval_samples": 1, "eval_prompts": 4, "weight_decay": 0.01, "dtype": "float32"}
 CALLS, FAIL_AT = [], []
 
 
@@ -37,7 +37,7 @@ def swept(one_layer, tmp_path_factory):
     """Eight runs in batches of 3, 3 and 2. The reward fails in the second batch's second step."""
     out, traces, warm_starts = tmp_path_factory.mktemp("sweep"), [], []
 
-    def update(self, *arguments, real=Updater.__call__):
+    def update(self, *arguments, real=Updater.update_policy):
         traces.append(1)
         return real(self, *arguments)
 
@@ -49,7 +49,7 @@ def swept(one_layer, tmp_path_factory):
         return rlx.sweep(ARMS, reward=byte_sum, out=out, resume=True, runs_per_batch=3, quiet=True, **more)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Updater, "__call__", update)
+        patch.setattr(Updater, "update_policy", update)
         patch.setattr(WarmStart, "run", warm_start)
         patch.setattr(member, "draw_curves", lambda *_: b"")
         FAIL_AT.append(20)

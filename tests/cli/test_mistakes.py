@@ -33,7 +33,7 @@ MISTAKES = [
     ("train grpo --dtype float16", "bfloat16"),
     ("train grpo --temperature 0", "--temperature"),
     ("train grpo --minibatches 5", "must divide"),
-    ("train grpo --difficulty 99", "--difficulty"),
+    ("train grpo --task grid --difficulty 99", "--difficulty"),
     ("train grpo --max-new-tokens 99999", "--max-new-tokens"),
     ("train grpo --max-prompt-tokens 2", "--max-prompt-tokens"),
     ("train grpo --task maze", "grid, countdown, sort"),
