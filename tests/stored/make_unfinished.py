@@ -22,12 +22,12 @@ from rlx.run.member import Member
 SMALL = {"prompts_per_step": 4, "group_size": 4, "eval_prompts": 4, "eval_samples": 2, "lr": 1e-2, "quiet": True}
 SMALL |= {"warm_start_steps": 150, "warm_start_lr": 0.03, "keep_checkpoints": 1}
 KILLED = SMALL | {"task": "tune", "difficulty": 3, "steps": 6, "checkpoint_every": 2}
-SIZES["tiny"] = dataclasses.replace(SIZES["tiny"], layers=1, width=16, mlp_width=16, head_size=4)
+SMALLEST = dataclasses.replace(SIZES["tiny"], layers=1, width=16, mlp_width=16, head_size=4)
 
 
 def train_until_killed(out):
     """Dies while it saves step 4, so its logs are ahead of its checkpoint."""
-    save = Member.save
+    SIZES["tiny"], save = SMALLEST, Member.save
 
     def save_or_die(member, *trees):
         if member.step == 4:
@@ -40,6 +40,7 @@ def train_until_killed(out):
 
 
 def main():
+    SIZES["tiny"] = SMALLEST
     archive = Path(__file__).with_name(f"version-{FORMAT_VERSION}-unfinished.tar.xz")
     if archive.exists():
         raise SystemExit(f"{archive.name} exists, and must stay as it is")
