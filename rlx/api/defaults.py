@@ -15,6 +15,7 @@ from rlx.online.recipe import Recipe
 from rlx.preference.dpo import DPO
 from rlx.rewards.calling import name_of
 from rlx.supervised.objective import Objective
+from rlx.tasks.prompts import PromptSet
 from rlx.tasks.task import Task
 
 _BUILT_IN = {"steps": 300, "prompts_per_step": 16, "lr": 1.5e-4, "eval_samples": 8}
@@ -112,10 +113,11 @@ def _names(rewards: Any) -> list[str]:
     return [reward if isinstance(reward, str) else name_of(reward) for reward in listed]
 
 
-def for_memory(options: TrainOptions, architecture: AnyArchitecture, prompt_tokens: int) -> TrainOptions:
+def for_memory(options: TrainOptions, architecture: AnyArchitecture, prompts: PromptSet) -> TrainOptions:
     """Fill in the options that change only memory and speed."""
     assert options.max_new_tokens and options.prompts_per_step and options.minibatches
-    lengths, groups = (prompt_tokens, options.max_new_tokens), options.prompts_per_step // options.minibatches
+    lengths, groups = (prompts.longest, options.max_new_tokens), options.prompts_per_step // options.minibatches
     options = with_defaults(options, gradient_checkpointing=needs_recomputing(architecture, *lengths))
     network = Network(architecture, gradient_checkpointing=bool(options.gradient_checkpointing))
-    return with_defaults(options, microbatches=microbatches_to_fit(network, *lengths, groups, options.group_size))
+    microbatches = microbatches_to_fit(network, *lengths, groups, options.group_size, prompts.mean_length)
+    return with_defaults(options, microbatches=microbatches)

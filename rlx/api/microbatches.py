@@ -29,8 +29,13 @@ def block_bytes(
     return _activation_bytes(network, _tokens(network, rows, prompt_tokens, new_tokens, group_size))
 
 
-def microbatches_to_fit(network: Network, prompt_tokens: int, new_tokens: int, groups: int, group_size: int) -> int:
-    """Choose the smallest efficient block that fits, among those that cut groups evenly."""
+def microbatches_to_fit(
+    network: Network, prompt_tokens: int, new_tokens: int, groups: int, group_size: int, mean_prompt: float = 0
+) -> int:
+    """Choose the smallest efficient block that fits, among those that cut groups evenly.
+
+    `prompt_tokens` are the longest prompt's. `mean_prompt` keeps one long prompt from enlarging the block further.
+    """
     least = _CPU_BLOCK_TOKENS if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK_TOKENS
     on_a_device, chosen = math.ceil(groups * group_size / devices.count()), 1
     for rows in (n for n in range(1, on_a_device + group_size) if n % group_size == 0 or group_size % n == 0):
@@ -38,7 +43,7 @@ def microbatches_to_fit(network: Network, prompt_tokens: int, new_tokens: int, g
         if _activation_bytes(network, tokens) > devices.activation_budget():
             break
         chosen = rows
-        if tokens >= max(least, _PROMPTS_A_BLOCK * prompt_tokens):
+        if tokens >= max(least, _PROMPTS_A_BLOCK * (mean_prompt or prompt_tokens)):
             break
     return math.ceil(on_a_device / chosen)
 

@@ -62,7 +62,7 @@ def set_up(
         dtype=made.generation.dtype,
         correct_reward=made.grader.rewards.correct_name,
     )
-    options = defaults.for_memory(options, model.architecture, made.train.longest)
+    options = defaults.for_memory(options, model.architecture, made.train)
 
     resolved = {"algorithm": algorithm, **parsing.plain(of_recipe), "task": spec, **parsing.plain(of_task)}
     resolved |= dict(options, task=spec)

@@ -10,10 +10,12 @@ from rlx.models.base import LanguageModel, Prompts, Sequences
 from rlx.models.packing import Block, Packing
 from rlx.models.projection import times_transposed
 from rlx.parallel import devices
+from rlx.parallel.members import largest_of_members
 
 LOGITS_PER_CHUNK = 2**25  # 128 MiB in float32.
 
 # From hidden states `[N, width]` and the tokens `[N]` that follow them, to a tree of float32 arrays `[N, ...]`.
+# The last tokens may be -1, for padding.
 Head = Callable[[jax.Array, jax.Array], Any]
 
 
@@ -41,17 +43,14 @@ def token_outputs(model: LanguageModel, head: Head, batch: Sequences, microbatch
     """
     packing = Packing(model, batch, microbatches)
 
-    def of_block(block: Block) -> Any:
-        return head(block.hidden(model), block.take(batch.tokens))
-
     def put(block: Block, outputs: Any) -> Any:
-        return jax.tree.map(block.put, outputs, of_block(block))
+        return jax.tree.map(block.put, outputs, block.outputs(model, head))
 
     if packing.is_one_block:
         block = packing.only_block()
-        entries = of_block(block)
+        entries = block.outputs(model, head)
         return masked(jax.tree.map(block.put, _zeros(entries, batch), entries), batch.mask)
-    zeros = _zeros(jax.eval_shape(lambda: of_block(packing.only_block())), batch)
+    zeros = _zeros(jax.eval_shape(lambda: packing.only_block().outputs(model, head)), batch)
     return masked(devices.sum_over_devices(packing.fold(put, zeros)), batch.mask)
 
 
@@ -109,6 +108,10 @@ def _head(function: Callable[[jax.Array, jax.Array], Any], model: LanguageModel,
     def of_chunk(chunk: tuple[jax.Array, jax.Array]) -> Any:
         return function(tempered_logits(chunk[0], matrix, temperature), chunk[1])
 
+    def unless_padding(chunk: tuple[jax.Array, jax.Array]) -> Any:
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_chunk, chunk))
+        return jax.lax.cond(largest_of_members(chunk[1][0] >= 0), of_chunk, lambda _: zeros, chunk)
+
     def head(hidden: jax.Array, tokens: jax.Array) -> Any:
         chunks = 1 if matrix is None else -(-len(tokens) * len(matrix) // LOGITS_PER_CHUNK)
         if chunks == 1:
@@ -119,7 +122,7 @@ def _head(function: Callable[[jax.Array, jax.Array], Any], model: LanguageModel,
             return padded.reshape(chunks, -1, *x.shape[1:])
 
         # The backward pass makes each chunk's logits again: keeping them would undo the saving.
-        results = jax.lax.map(jax.checkpoint(of_chunk, prevent_cse=False), (split(hidden), split(tokens)))
+        results = jax.lax.map(jax.checkpoint(unless_padding, prevent_cse=False), (split(hidden), split(tokens)))
         return jax.tree.map(lambda x: x.reshape(-1)[: len(tokens)], results)
 
     return head

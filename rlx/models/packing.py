@@ -30,11 +30,12 @@ class Block(NamedTuple):
     positions: jax.Array  # [C]
     attend: Attend
     places: jax.Array  # [O]: where each output belongs in the flattened `[B, G, T]`. Past its end for padding.
+    targets: jax.Array  # [O]: the token that each output is for, or -1 for padding, which comes last.
 
-    def hidden(self, model: LanguageModel) -> jax.Array:
-        """Run the model, and return the hidden states `[O, width]` of the outputs."""
+    def outputs(self, model: LanguageModel, head: Callable[[jax.Array, jax.Array], Any]) -> Any:
+        """Run the model and its head, and return the outputs `[O, ...]`."""
         hidden, _ = model(self.tokens[None], self.positions[None], self.attend)
-        return hidden[0, : len(self.places)]
+        return head(hidden[0, : len(self.places)], self.targets)
 
     def take(self, x: jax.Array) -> jax.Array:
         """Pick this block's entries `[O, ...]` from `[B, G, T, ...]`."""
@@ -65,8 +66,10 @@ class Packing:
         count, prompt_tokens = groups * self._group_size, batch.prompts.tokens.shape[-1]
         rows = block_rows(-(-count // devices.axis_size()), self._group_size, microbatches)
         self.is_one_block = rows == count and devices.axis_size() == 1
-        self._outputs = _round_up(rows * self._limit, TILE)
-        self._size = self._outputs + _round_up(block_tokens(rows, prompt_tokens, 0, self._group_size), TILE)
+        of_prompts = block_tokens(rows, prompt_tokens, 0, self._group_size)
+        self._size = _round_up(rows * self._limit, TILE) + _round_up(of_prompts, TILE)
+        # Where prompts are shorter than the longest, rows take their room.
+        self._outputs = min(self._size, _round_up(count * self._limit, TILE))
         self._longest = _round_up(prompt_tokens - 1 + self._limit, ALIGNMENT[self._kernel])
         self._places = self._longest * (min(_SHORT_ROWS * rows, count) if self._kernel == "cudnn" else rows)
 
@@ -83,9 +86,8 @@ class Packing:
             taken = jnp.where(self._fits(left), left, 0)
             return left - taken, visit(self._block(taken), carry)
 
-        return jax.lax.while_loop(lambda state: largest_of_members(state[0].any()), visit_next, (self._lengths, carry))[
-            1
-        ]
+        _, carry = jax.lax.while_loop(lambda x: largest_of_members(x[0].any()), visit_next, (self._lengths, carry))
+        return carry
 
     def only_block(self) -> Block:
         """Return all the rows as one block, which they fit if `is_one_block`."""
@@ -102,8 +104,7 @@ class Packing:
 
     def _fits(self, lengths: jax.Array) -> jax.Array:
         """Mark as many rows from the first on as a block holds."""
-        ends = _round_up(lengths.cumsum(), TILE)
-        fits = (ends <= self._outputs) & (ends + self._prompt_sizes(lengths).cumsum() <= self._size)
+        fits = _round_up(lengths.cumsum(), TILE) + self._prompt_sizes(lengths).cumsum() <= self._size
         return fits if self._kernel == "tiled" else fits & (self._places_of(lengths).cumsum() <= self._places)
 
     def _block(self, lengths: jax.Array) -> Block:
@@ -119,12 +120,13 @@ class Packing:
         previous = completions.reshape(count, -1).at[row, jnp.maximum(offset - 1, 0)].get(mode="clip")
         tokens = jnp.where(in_row & (offset > 0), previous, prompts.at(self._group[row], positions))
         places = jnp.where(in_row, row * self._limit + offset, completions.size)[: self._outputs]
+        outputs = (places, completions.reshape(-1).at[places].get(mode="fill", fill_value=-1))
 
         if self._kernel == "tiled":
             own_start = jnp.where(is_real, starts[piece], self._size)
             prompt_end = jnp.where(in_row, prompt_starts[row] + self._shared[row], 0)
             visible = Visible(own_start, jnp.where(in_row, prompt_starts[row], self._size), prompt_end)
-            return Block(tokens, positions, TiledAttention(visible), places)
+            return Block(tokens, positions, TiledAttention(visible), *outputs)
         widths = self._places_of(lengths)
         owner, position, is_used = locate(widths, self._places)
         past_prompt = position - self._shared[owner]
@@ -132,7 +134,7 @@ class Packing:
         sources = jnp.where(past_prompt < 0, prompt_starts[owner] + position, starts[owner] + past_prompt)
         sources, segments = jnp.where(is_used, sources, self._size), jnp.where(is_used, owner, -1)
         found_at = jnp.where(is_real, (widths.cumsum() - widths)[row] + positions, self._places)
-        return Block(tokens, positions, WholeRows(self._kernel, self._longest, sources, segments, found_at), places)
+        return Block(tokens, positions, WholeRows(self._kernel, self._longest, sources, segments, found_at), *outputs)
 
 
 def locate(sizes: jax.Array, count: int) -> tuple[jax.Array, jax.Array, jax.Array]:

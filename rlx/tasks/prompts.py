@@ -100,6 +100,7 @@ class PromptSet:
         self.rows = [rows[index] for index in kept]
         self.skipped = len(rows) - len(kept)
         self.longest = max(lengths[index] for index in kept)
+        self.mean_length = sum(lengths[index] for index in kept) / len(kept)
         self._texts = [texts[index] for index in kept]
 
     def __len__(self) -> int:

@@ -50,8 +50,8 @@ def update(
 
     Args:
         step: the place in the learning rate's schedule.
-        known: outputs at which the loss has the gradient that it has at the model's own, which spares a forward pass.
-            Those are the sampler's if the weights have not moved since, or any at all for a loss that is linear.
+        known: the model's outputs to rounding, such as the sampler's, or any at all for a loss that is linear. They
+            spare a forward pass, by standing in for the rows outside a block while its gradient is taken.
     """
     gradients, outputs, computed = _gradients(loss, bind, state.params, batch, microbatches, known)
     value, metrics = loss(outputs)
@@ -79,12 +79,14 @@ def _gradients(
     needed = batch.mask & has_gradient[..., None]
 
     def add_block(block: Block, sums: tuple[Params, Any]) -> tuple[Params, Any]:
-        def of_block(params: Params) -> Any:
-            model, head = bind(params)
-            return head(block.hidden(model), block.take(batch.tokens))
-
-        entries, pull_back = jax.vjp(of_block, params)
-        (gradients,) = pull_back(jax.tree.map(block.take, cotangents))
+        entries, pull_back = jax.vjp(lambda params: block.outputs(*bind(params)), params)
+        # `known` is rounded otherwise than these entries, and a KL term would take the difference for a signal.
+        exact = (
+            cotangents
+            if known is None
+            else loss_gradient(masked(jax.tree.map(block.put, outputs, entries), batch.mask))
+        )
+        (gradients,) = pull_back(jax.tree.map(block.take, exact))
         return jax.tree.map(jnp.add, sums[0], gradients), jax.tree.map(block.put, sums[1], entries)
 
     packing = Packing(model, batch._replace(mask=needed), microbatches)

@@ -69,3 +69,13 @@ def test_a_function_of_whole_sequences_gives_them_too(microbatches):
 
     for batch in batches():
         dense.assert_close(packed(PARAMS, batch), dense.scores(NETWORK, PARAMS, batch, TEMPERATURE)[0], 1e-5)
+
+
+def test_chunks_of_logits_that_are_all_padding_change_no_gradient(monkeypatch):
+    monkeypatch.setattr("rlx.models.logprobs.LOGITS_PER_CHUNK", 100 * dense.VOCABULARY)
+    batch = dense.ragged_batch()
+    packed, plain = (
+        jax.jit(jax.value_and_grad(lambda params, of=of: of(NETWORK.bind(params), *batch).sum()))(PARAMS)
+        for of in (logprobs, dense.logprobs)
+    )
+    dense.assert_close(packed, plain)

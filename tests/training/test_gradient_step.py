@@ -119,3 +119,23 @@ def test_an_update_costs_the_blocks_that_rows_with_a_gradient_fill(rows, length,
     jax.effects_barrier()
     assert len(BLOCKS) == blocks
     assert (optax.tree.norm(gradients) > 0) == (rows > 0)
+
+
+def test_rows_take_the_room_of_prompts_that_are_shorter_than_the_longest():
+    """A block has 64 places for a row of 37 and 64 for a prompt of 41, so beside prompts of 2 it holds two rows."""
+    jax.effects_barrier()
+    BLOCKS.clear()
+    batch = BATCH._replace(prompts=dense.ragged_prompts(lengths=[2] * 8), mask=np.ones_like(BATCH.mask))
+    weighted_step(PARAMS, batch, np.ones((8, 3), np.float32))
+    jax.effects_barrier()
+    assert len(BLOCKS) == 12
+
+
+def test_the_rounding_of_known_outputs_does_not_reach_the_gradient():
+    exact = dense.scores(NETWORK, PARAMS, BATCH)[0]
+
+    def like_kl(logp):
+        return ((logp - 0.99 * exact) ** 2).sum(), {}
+
+    gradients, _ = jax.jit(functools.partial(descend, like_kl, microbatches=3))(PARAMS, BATCH, known=exact + 0.05)
+    dense.assert_close(gradients, densely(like_kl)[1], 1e-3)
