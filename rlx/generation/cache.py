@@ -18,7 +18,7 @@ from rlx.models.base import LanguageModel, Prompts, Uncached, compute_dtype
 from rlx.models.fused_attention import choose_kernel, cudnn_attention
 from rlx.parallel.members import largest_of_members
 
-_CPU_PAGE, _TPU_PAGE = 32, 128
+_CPU_PAGE, _TPU_PAGE = 16, 128
 _FEW_QUERIES = 4
 
 
@@ -62,10 +62,9 @@ class PagedCache(struct.PyTreeNode):
 
         def pages_at(slots: jax.Array) -> jax.Array:
             of_prompt = rows // self.group_size * self.prompt_pages + slots // page
-            own = len(self.shared) // self.group_size * self.prompt_pages + (slots - first_own) // page * len(
-                self.shared
-            )
-            return jnp.where(slots < first_own, of_prompt, own + rows)
+            all_prompts = len(self.shared) // self.group_size * self.prompt_pages
+            own = all_prompts + (slots - first_own) // page * len(self.shared) + rows
+            return jnp.where(slots < first_own, of_prompt, own)
 
         pages = jnp.where(slots >= 0, pages_at(slots), self.keys.shape[1])
         keys = self.keys.at[layer, pages, :, :, slots % page].set(keys.astype(self.keys.dtype), mode="drop")

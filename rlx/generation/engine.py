@@ -21,7 +21,7 @@ from rlx.parallel import devices
 from rlx.parallel.members import largest_of_members
 
 _PIECE, _CPU_PIECES, _ACCELERATOR_PIECES = 32, 8, 256  # Prefill reads that many pieces of that many tokens at a time.
-_CPU_ROWS, _ACCELERATOR_ROWS, _LAST_ROWS = 32, 256, 8
+_CPU_ROWS, _ACCELERATOR_ROWS = (128, 32, 8), 256  # Decoded at a time. A CPU takes fewer as rows end.
 _STRIDE = 32  # Rows that are within one stride of each other's length are decoded together.
 _FIRST_ROOM, _GROWTH = 512, 8
 _GPU_TOKENS_A_CHECK = 16
@@ -164,25 +164,32 @@ class _Progress(NamedTuple):
         return Completions(*(x.reshape(-1, group_size, *x.shape[1:]) for x in (*arrays, self.stop_state != STOPPED)))
 
 
+def _stages(count: int, limit: int) -> list[tuple[int, int]]:
+    """List the sizes of block in which `count` rows are decoded, each with the live rows at which it gives way."""
+    if jax.default_backend() != "cpu":
+        # A GPU decodes few rows no faster than many, and its kernel skips the rows that have ended.
+        return [(count if jax.default_backend() == "gpu" else min(count, _ACCELERATOR_ROWS), 0)]
+    many, some, few = _CPU_ROWS
+    if limit <= 2 * _STRIDE or count <= 2 * few:  # Each size is compiled, which short completions would not repay.
+        return [(min(count, some), 0)]
+    return [(many, many - some)] * (count >= many) + [(min(count, some), few), (few, 0)]
+
+
 class _Decoder:
     """Draws a token for a block of live rows at a time. A row that ends gives its place to one that waits."""
 
     def __init__(self, model: LanguageModel, keys: jax.Array, decoding: Decoding, stopping: Stopping) -> None:
         count, backend = keys.shape[0] * keys.shape[1], jax.default_backend()
-        # A GPU decodes few rows no faster than many, and its kernel skips the rows that have ended.
-        most = {"cpu": _CPU_ROWS, "gpu": count}.get(backend, _ACCELERATOR_ROWS)
-        self._sizes = [min(count, most)]
-        if backend == "cpu" and count > 2 * _LAST_ROWS and decoding.max_new_tokens > 2 * _STRIDE:
-            self._sizes.append(_LAST_ROWS)  # For the few rows that outlast the others.
+        self._stages = _stages(count, decoding.max_new_tokens)
         self._tokens_a_check = _GPU_TOKENS_A_CHECK if backend == "gpu" else 1
-        self._forward, self._output_matrix = _unrolled(model, self._sizes[0]), model.output_matrix()
+        self._forward, self._output_matrix = _unrolled(model, self._stages[-1][0]), model.output_matrix()
         self._keys, self._top_p = keys.reshape(count, *keys.shape[2:]), decoding.top_p
         self._temperatures = jnp.broadcast_to(decoding.temperature, keys.shape[:2]).reshape(count)
         self._transitions = jnp.asarray(stopping.transitions)
 
     def run(self, progress: _Progress) -> _Progress:
-        for size, smaller in zip(self._sizes, [*self._sizes[1:], 0], strict=True):
-            progress = self._until(smaller, size, progress)
+        for size, left in self._stages:
+            progress = self._until(left, size, progress)
         return progress
 
     def _until(self, left: int, size: int, progress: _Progress) -> _Progress:

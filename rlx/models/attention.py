@@ -20,7 +20,8 @@ from rlx.parallel.members import largest_of_members
 HIDDEN = -1e30  # Finite, so that a query with nothing to attend to (padding) gives numbers and not NaN.
 SAVED = "attention"  # The name of what a rematerialised layer should keep.
 
-TILE, _WINDOW, _TILES_IN_A_BATCH = 32, 32, 18
+TILE, _WINDOW = 32, 64
+_CPU_TILES, _ACCELERATOR_TILES = 6, 128  # In a batch, all of whose tiles pay for the windows of its longest.
 
 
 class Visible(NamedTuple):
@@ -82,7 +83,7 @@ class TiledAttention:
 
     def __init__(self, visible: Visible) -> None:
         size = len(visible.own_start)
-        batches = -(-size // (TILE * _TILES_IN_A_BATCH))
+        batches = -(-size // (TILE * (_CPU_TILES if jax.default_backend() == "cpu" else _ACCELERATOR_TILES)))
         queries = jnp.arange(-(-size // (TILE * batches)) * batches * TILE).reshape(-1, TILE)
         visible = Visible(
             *(x.at[queries].get(mode="fill", fill_value=end) for x, end in zip(visible, (size, size, 0), strict=True))

@@ -28,8 +28,7 @@ THIRD_ZERO = Stopping(np.int32([[after, *[now] * 12] for now, after in enumerate
 def scheduled(backend=None, **sizes):
     """Trace with other sizes than the engine's own, or with its choices for another kind of device."""
     constants = {
-        "rows": (engine, "_CPU_ROWS", "_ACCELERATOR_ROWS"),
-        "last_rows": (engine, "_LAST_ROWS"),
+        "rows": (engine, "_CPU_ROWS"),
         "stride": (engine, "_STRIDE"),
         "piece": (engine, "_PIECE"),
         "pieces": (engine, "_CPU_PIECES", "_ACCELERATOR_PIECES"),
@@ -83,8 +82,13 @@ def test_under_plain_jit_one_program_records_the_dense_logprobs_at_any_lengths(l
 @pytest.mark.parametrize(
     "schedule",
     [
-        {"rows": 5, "last_rows": 2, "stride": 4, "piece": 7, "pieces": 3, "page": 5},
-        {"first_room": 9, "growth": 3, "page": 8, "rows": 16},  # The cache grows twice, and not by whole pages.
+        {"rows": (20, 5, 2), "stride": 4, "piece": 7, "pieces": 3, "page": 5},
+        {
+            "first_room": 9,
+            "growth": 3,
+            "page": 8,
+            "rows": (32, 16, 8),
+        },  # The cache grows twice, and not by whole pages.
         {"backend": "gpu", "piece": 16, "pieces": 4},  # A DenseCache.
         {"backend": "tpu"},
     ],
@@ -120,7 +124,7 @@ def test_a_function_of_whole_sequences_draws_the_same():
 
         return Uncached(module)
 
-    with scheduled(rows=7):
+    with scheduled(rows=(32, 7, 3)):
         dense.assert_close(jax.jit(functools.partial(sample, bind=bind))(PARAMS, PROMPTS, KEY), usual(), 1e-5)
 
 
@@ -141,7 +145,7 @@ def alone(count):
 
 
 def test_members_draw_what_they_would_alone():
-    dense.assert_close(side_by_side(2, rows=10, first_room=40), alone(2), 1e-5)
+    dense.assert_close(side_by_side(2, rows=(32, 10, 8), first_room=40), alone(2), 1e-5)
 
 
 def test_rows_that_have_ended_cost_nothing():
@@ -157,7 +161,7 @@ def test_rows_that_have_ended_cost_nothing():
             jax.debug.callback(lambda: calls.append(tokens.shape))
             return self.model(tokens, *rest)
 
-    with scheduled("cpu", rows=4, last_rows=1, piece=8, pieces=1):
+    with scheduled("cpu", rows=(32, 4, 1), piece=8, pieces=1):
         lengths = jax.jit(functools.partial(sample, bind=Counting))(PARAMS, PROMPTS, KEY).mask.sum(-1)
     jax.effects_barrier()
     read, decoded = (sum(n * t for n, t in calls if (t == 1) == is_decoding) for is_decoding in (False, True))
@@ -180,7 +184,7 @@ def test_going_on_from_a_cache_is_reading_it_all_afresh(backend):
         context = extend(model, context, replies)
         return first, decode(model, context, row_keys(KEY + 1, 8, GROUP), decoding, THIRD_ZERO)[0]
 
-    with scheduled(backend, rows=10):
+    with scheduled(backend, rows=(32, 10, 8)):
         turns = jax.device_get(jax.jit(two_turns)(PARAMS, PROMPTS, Prompts.pad(replies, 64)))
     dense.assert_close(turns[0][:4], tuple(x[..., :20] for x in usual()[:4]), 1e-5)
 
