@@ -8,13 +8,16 @@ from rlx.api.model import Model
 from rlx.api.sources import is_control_run
 
 
-def load(model: str | os.PathLike[str], checkpoint: int | str | None = None, module: Any = None) -> Any:
+def load(
+    model: str | os.PathLike[str], checkpoint: int | str | None = None, module: Any = None, **keywords: Any
+) -> Any:
     """Open a built-in size, a Hugging Face id, a model folder or a run folder, as a Model or a ControlRun.
 
     For a run, `checkpoint` is "last" (the default), "best" or a step. A run of an `rlx.Model(module)` also needs a
-    `module` of the same structure, into which its weights are read.
+    `module` of the same structure, into which its weights are read. `keywords` are the options of a
+    `FILE.py:NAME`, or a built-in size's `layers`, `width` and `heads`.
     """
     name = os.fspath(model)
-    if module is None and is_control_run(name):
+    if module is None and not keywords and is_control_run(name):
         return ControlRun(name, checkpoint)
-    return Model.open(name, checkpoint, module)
+    return Model.open(name, checkpoint, module, **keywords)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import optax
 
-from rlx.api import layering, parsing, problem, reward_runs, rewarding
+from rlx.api import layering, model_choice, parsing, problem, reward_runs, rewarding
 from rlx.api.generation import Generation
 from rlx.api.layering import Values
 from rlx.api.options import FitOptions, GenerationOptions, RewardOptions, SampleOptions, TrainOptions
@@ -20,7 +20,7 @@ from rlx.api.policy import Policy
 from rlx.api.sample_evaluation import evaluate_samples
 from rlx.api.sampling import Drawn, Sample, Sampler
 from rlx.api.saving import Saver
-from rlx.api.sources import open_model, options_of_run
+from rlx.api.sources import options_of_run
 from rlx.api.trainer import Trainer
 from rlx.errors import UserError
 from rlx.generation.stopping import Stopping
@@ -56,10 +56,12 @@ class Model:
         self._start(source_of_module(module, tokenizer))
 
     @classmethod
-    def open(cls, name: str, checkpoint: int | str | None = None, module: Any = None) -> "Model":
+    def open(cls, name: str, checkpoint: int | str | None = None, module: Any = None, **keywords: Any) -> "Model":
         """Do what `rlx.load` does for a language model."""
         model = cls.__new__(cls)
-        model._start(open_model(name, checkpoint, module), name, checkpoint)
+        model._start(model_choice.open_in_shape(name, checkpoint, module, keywords), name, checkpoint)
+        if model._run and not model._is_reward_model:
+            _ = model._policy.placed  # Now, since a later save may delete this checkpoint.
         return model
 
     def _start(self, source: ModelSource, name: str | None = None, checkpoint: int | str | None = None) -> None:

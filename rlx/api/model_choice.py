@@ -68,6 +68,16 @@ def open_for_run(model: Any, chosen: Options, resumed: RunFolder | None, shared:
     return source
 
 
+def open_in_shape(name: str, checkpoint: int | str | None, module: Any, values: Values) -> ModelSource:
+    """Open a model by name, with `values` for the options that it adds."""
+    if not values:
+        return open_model(name, checkpoint, module)
+    if checkpoint is not None or module is not None:
+        raise UserError(f"{parsing.flag(min(values))} cannot reshape a run's model")
+    parsing.require_known(values, schema := keywords(name))
+    return open_for_run(name, parsing.parse(schema, values), None, Shared())
+
+
 def with_model(setup: Setup, model: Any, source: ModelSource, chosen: Options, shared: Shared) -> Setup:
     """Add the model's keywords to config.yaml, and what tells it from others to the hashes."""
     architecture, options, code = source.architecture, {}, {}

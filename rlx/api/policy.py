@@ -13,6 +13,7 @@ from rlx.api.generation import Generation
 from rlx.api.microbatches import microbatches_to_fit, needs_recomputing
 from rlx.api.sampling import Drawn, Sampler
 from rlx.errors import UserError
+from rlx.models.architecture import Architecture
 from rlx.models.base import Prompts, Sequences
 from rlx.models.logprobs import logprobs
 from rlx.models.network import Network, Params
@@ -99,7 +100,8 @@ class Policy:
         lengths = (self.sequences(drawn).prompts.tokens.shape[1], new_tokens)
         if gradient_checkpointing is None:
             gradient_checkpointing = needs_recomputing(architecture, *lengths)
-        network = Network(architecture, drawn.generation.dtype, gradient_checkpointing)
+        dtype = drawn.generation.dtype if isinstance(architecture, Architecture) else "float32"
+        network = Network(architecture, dtype, gradient_checkpointing)
         return Pass(network, microbatches or microbatches_to_fit(network, *lengths, groups, group_size))
 
     def sequences(self, drawn: Drawn) -> Sequences:

@@ -2,7 +2,7 @@
 
 import bisect
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from rlx.models.base import LanguageModel, Uncached
 
 _CONTEXT = 1024  # Of a module that states none.
 _PROBE_TOKENS = 13
+_FORBIDDEN = 1e4  # A logit of this size only rules out its token, and says nothing of the others' scale.
 
 
 class OwnArchitecture:
@@ -68,13 +69,10 @@ class OwnArchitecture:
         return self.activation_bytes(group_size * (prompt_tokens + completion_tokens))
 
     def to_dict(self) -> dict[str, Any]:
-        """Describe it for model.json. The weights' shapes and the constants' sum show when a module is another."""
+        """Describe it for model.json. The weights' shapes and the constants' checksum show when a module is another."""
         shapes = {".".join(path): list(x.shape) for path, x in flatten_dict(self.shapes["module"]).items()}
         constants = jax.tree.leaves(nnx.state(self.module, nnx.Not((nnx.Param, nnx.RngState))))
-        total = sum(
-            float(np.abs(np.nan_to_num(np.asarray(x, np.complex128), posinf=0, neginf=0)).sum()) for x in constants
-        )
-        return {"family": "own", **self.origin, "shapes": shapes, "constants": total}
+        return {"family": "own", **self.origin, "shapes": shapes, "constants": sum(map(_checksum, constants))}
 
     def require_as_saved(self, saved: Mapping[str, Any], run: object) -> None:
         now, refusal = self.to_dict(), f"the model {self.name} is not the one that {run} trained"
@@ -127,10 +125,12 @@ class OwnArchitecture:
                 return True
 
         stated = getattr(self.module, "context", None)
-        if stated is not None and (not isinstance(stated, int) or stated < 4):
+        if stated is not None and (not isinstance(stated, int | np.integer) or stated < 4):
             raise UserError(f"the context of the model {self.name} must be 4 or more tokens, not {stated!r:.60}")
-        if not fails(longest := min(stated or _CONTEXT, _CONTEXT)):
-            return stated or _CONTEXT
+        if not fails(longest := min(int(stated or _CONTEXT), _CONTEXT)):
+            return int(stated or _CONTEXT)
+        if np.isinf(self._forward(self.params, np.zeros((1, 3), np.int32))).any():
+            raise UserError(f"the model {self.name} returns infinite values: forbid a token with a logit such as -1e9")
         if stated or (found := bisect.bisect(range(1, longest), False, key=fails)) < 4:
             raise UserError(f"the model {self.name} fails or is not finite on {longest} tokens: check its `context`")
         return found
@@ -139,26 +139,33 @@ class OwnArchitecture:
         rng, length = np.random.default_rng(0), min(_PROBE_TOKENS, self.context)
         # A layer that starts at 0 would hide what it reads.
         params = jax.tree.map(lambda x: x + (x == 0) * rng.normal(0, 0.1, x.shape).astype(x.dtype), self.params)
+        long = rng.integers(self.vocab_size, size=(2, 1, min(self.context, _CONTEXT)), dtype=np.int32)
         tokens, others = rng.integers(self.vocab_size, size=(2, 2, length), dtype=np.int32)
         forward = functools.partial(jax.jit(self._forward), params)
 
         def require(same: Any, as_: Any, tolerance: float, fault: str) -> None:
             same, as_ = np.asarray(same, np.float32), np.asarray(as_, np.float32)
-            if np.abs(same - as_).max() > tolerance * np.abs(as_).max():
+            usual = np.median(np.abs(as_[np.abs(as_) < _FORBIDDEN]))
+            if (np.abs(same - as_) > tolerance * (np.abs(as_) + 4 * usual)).any():
                 raise UserError(f"the model {self.name} {fault}")
+
+        def require_causal(tokens: np.ndarray, others: np.ndarray, cuts: Iterable[int]) -> None:
+            whole, all_changed = np.asarray(forward(tokens)), np.asarray(forward(others))
+            for cut in cuts:
+                changed = np.asarray(forward(np.where(np.arange(tokens.shape[1]) < cut, tokens, others)))
+                require(changed[:, :cut], whole[:, :cut], 1e-4, "is not causal: its output depends on later tokens")
+                if self.is_cached:
+                    require(changed[:, cut:], all_changed[:, cut:], 1e-4, "lets tokens meet outside attend")
 
         with jax.default_matmul_precision("highest"):
             whole = np.asarray(forward(tokens))
             require(forward(np.stack([tokens[0], others[1]]))[0], whole[0], 1e-4, "lets the rows of a batch meet")
-            for cut in range(1, length):
-                changed = np.asarray(forward(np.where(np.arange(length) < cut, tokens, others)))
-                require(changed[:, :cut], whole[:, :cut], 1e-4, "is not causal: its output depends on later tokens")
-                if self.is_cached:
-                    require(changed[:, cut:], forward(others)[:, cut:], 1e-4, "lets tokens meet outside attend")
+            require_causal(tokens, others, range(1, length))
+            # A model that works in chunks or windows may leak only further on.
+            require_causal(long[0], long[1], [long.shape[-1] // 2 + 1, long.shape[-1] - 1])
             if not self.is_cached:
-                return require(
-                    forward(tokens[:, :3]), whole[:, :3], 2e-2, "is not causal: it depends on a row's length"
-                )
+                fault = "is not causal: it depends on a row's length, or draws random numbers"
+                return require(forward(tokens[:, :3]), whole[:, :3], 2e-2, fault)
             backwards = np.broadcast_to(np.arange(length), tokens.shape)[:, ::-1]
             hidden, calls = jax.jit(lambda *x: self._merge(params)(*x, self._attend_to_self, 0))(
                 tokens[:, ::-1], backwards
@@ -188,6 +195,12 @@ class _Cached:
 
     def output_matrix(self) -> jax.Array | None:
         return self._build().output_matrix()
+
+
+def _checksum(array: Any) -> float:
+    """Sum an array so that its order and signs count. A hash would also tell two machines' rounding apart."""
+    x = np.nan_to_num(np.array(array, np.complex128).ravel().view(np.float64), posinf=0, neginf=0)
+    return float((2 * np.abs(x) + x) @ (2 + np.sin(np.arange(x.size))))
 
 
 def _names(path: Any) -> tuple[str, ...]:

@@ -355,3 +355,13 @@ def test_the_example_learns(tmp_path, monkeypatch, capsys):
     assert rewards[0] < 0.1 and rewards[-1] > 0.7  # A model that ignores its prompt gets about 0.1.
     (saved,) = tmp_path.glob("runs/*")
     assert rlx.load(saved).sample("say 7", max_new_tokens=4, temperature=0).completion == "7777"
+
+
+def test_a_loaded_model_keeps_its_weights_when_later_saves_delete_its_checkpoint(tmp_path):
+    model = rlx.load("tiny")
+    trainer, first = model.trainer(optax.sgd(0.1)), model.params
+    before = rlx.load(trainer.save(tmp_path / "run"))
+    model.params = jax.tree.map(lambda x: x + 1, first)
+    for _ in range(3):
+        trainer.save(tmp_path / "run")
+    dense.assert_close(before.params, first)

@@ -149,6 +149,16 @@ def hidden_by_zeros():
     return module
 
 
+def forbidding(logit, forward=None):
+    module = Summing(forward)
+    module.out.bias[...] = module.out.bias[...].at[100:].set(logit)
+    return module
+
+
+def leaking_from_16(x):
+    return x + (jnp.arange(x.shape[1])[:, None] >= 16) * jnp.roll(x, -1, 1)
+
+
 def changed(module, **attributes):
     for name, value in attributes.items():
         setattr(module, name, value)
@@ -161,6 +171,9 @@ def changed(module, **attributes):
         (lambda: jnp.cumsum, "must be a flax.nnx.Module"),
         (nnx.Module, "has no nnx.Param"),
         (lambda: Summing(lambda x: jnp.pad(x[:, 1:], [(0, 0), (0, 1), (0, 0)])), "Summing is not causal"),
+        (lambda: forbidding(-1e9, lambda x: x + jnp.roll(x, -1, 1)), "Summing is not causal"),
+        (lambda: forbidding(-np.inf), "returns infinite values"),
+        (lambda: Summing(leaking_from_16, positions=40), "Summing is not causal"),
         (hidden_by_zeros, "Summing is not causal"),
         (lambda: Summing(lambda x: x / x.shape[1]), "depends on a row's length"),
         (lambda: Summing(lambda x: x - x.mean(0)), "lets the rows of a batch meet"),
@@ -331,3 +344,33 @@ def test_a_model_object_trains_from_its_weights_and_resumes_when_passed_again(fi
     module.gain[...] += 1
     with pytest.raises(rlx.UserError, match="the model that was passed has changed"):
         rlx.train("sft", model=rlx.Model(module), steps=2, **options)
+
+
+def test_load_takes_a_models_keywords(file):
+    assert rlx.load(file, width=6).params["module"]["embed"]["embedding"].shape == (257, 6)
+    assert rlx.load("tiny", width=32).params["embed"]["embedding"].shape == (257, 32)
+    with pytest.raises(rlx.UserError, match="did you mean width"):
+        rlx.load("tiny", widht=32)
+
+
+@pytest.mark.parametrize("other", [np.arange(8.0)[::-1], -np.arange(8.0)], ids=["order", "sign"])
+def test_a_change_in_a_constant_is_noticed(other):
+    saved, now = (source_of_module(changed(Summing(), table=nnx.Variable(x))) for x in (np.arange(8.0), other))
+    with pytest.raises(rlx.UserError, match="are not saved, have changed"):
+        now.architecture.require_as_saved(saved.architecture.to_dict(), "the run")
+
+
+def test_a_module_scores_what_was_drawn_in_bfloat16():
+    drawn, module = rlx.load("tiny", layers=1).generate(["a"], max_new_tokens=1, dtype="bfloat16"), Summing()
+    expected = jax.nn.log_softmax(module(np.array([[ord("a")]])))[0, 0, drawn.tokens.item()]
+    assert rlx.Model(module).token_logprobs(drawn).item() == pytest.approx(float(expected), abs=1e-4)
+
+
+def test_one_long_prompt_does_not_triple_the_block(tmp_path):
+    """A block must hold it. Two rows more reach a CPU's 1,024 tokens, and an accelerator's block is larger anyway."""
+    rows = [{"prompt": text} for text in (*map(str, range(500)), "x" * 1000)]
+    task = rlx.Task(rows, [{"prompt": "?"}], [lambda completions: [0.0] * len(completions)])
+    shape = {"prompts_per_step": 16, "group_size": 8, "max_new_tokens": 16, "max_prompt_tokens": 1000}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: "cpu")
+        assert prepared(tmp_path, task=task, warm_start_steps=0, **shape).setup.config["microbatches"] == 128 // 2
