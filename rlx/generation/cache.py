@@ -18,8 +18,7 @@ from rlx.models.base import LanguageModel, Prompts, Uncached, compute_dtype
 from rlx.models.fused_attention import choose_kernel, cudnn_attention
 from rlx.parallel.members import largest_of_members
 
-_CPU_PAGE, _TPU_PAGE = 16, 128
-_FEW_QUERIES = 4
+_CPU_PAGE, _TPU_PAGE = 32, 128  # Tokens. On a CPU, heads smaller than 64 are read faster in pages of half the size.
 
 
 class PagedCache(struct.PyTreeNode):
@@ -38,7 +37,8 @@ class PagedCache(struct.PyTreeNode):
     @classmethod
     def empty(cls, model: LanguageModel, prompts: Prompts, group_size: int, room: int) -> Self:
         (layers, heads, size), dtype = model.cache_shape, compute_dtype(model)
-        page, (count, width) = _CPU_PAGE if jax.default_backend() == "cpu" else _TPU_PAGE, prompts.tokens.shape
+        on_cpu, (count, width) = _CPU_PAGE // (2 if size < 64 else 1), prompts.tokens.shape
+        page = on_cpu if jax.default_backend() == "cpu" else _TPU_PAGE
         prompt_pages = -(-(width - 1) // page)
         pool = (layers, count * (prompt_pages + group_size * -(-room // page)), heads)
         keys, values = jnp.zeros((*pool, size, page), dtype), jnp.zeros((*pool, page, size), dtype)
@@ -94,11 +94,11 @@ class PagedCache(struct.PyTreeNode):
 
 def _product(left: jax.Array, pool: jax.Array, layer: jax.Array, pages: jax.Array) -> jax.Array:
     """Compute `left @ pool[layer, pages]` in float32."""
-    if jax.default_backend() != "cpu" or left.shape[-2] > _FEW_QUERIES or left.shape[-1] % 2:
+    if jax.default_backend() != "cpu" or left.shape[-2] > 1 or left.shape[-1] % 2:
         right = pool.at[layer, pages].get(mode="clip")
         return jnp.matmul(left.astype(right.dtype), right, preferred_element_type=jnp.float32)
-    # XLA reads the pages in place for two sums taken together. For a matrix product it would copy them out first, and
-    # it gives a lone sum to a library that is ten times slower here.
+    # With one query, XLA reads the pages in place for two sums taken together. For a matrix product it would copy
+    # them out first, and it gives a lone sum to a library that is ten times slower here.
     half = left.shape[-1] // 2
     terms = tuple(
         left[..., part, None].astype(jnp.float32) * pool.at[layer, pages, :, part].get(mode="clip")[:, :, None]

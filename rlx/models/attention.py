@@ -20,8 +20,8 @@ from rlx.parallel.members import largest_of_members
 HIDDEN = -1e30  # Finite, so that a query with nothing to attend to (padding) gives numbers and not NaN.
 SAVED = "attention"  # The name of what a rematerialised layer should keep.
 
-TILE, _WINDOW = 32, 64
-_CPU_TILES, _ACCELERATOR_TILES = 6, 128  # In a batch, all of whose tiles pay for the windows of its longest.
+TILE = 32
+_SHORT_ROW = 128  # Tokens. Such rows read TILE keys at a time, and longer ones twice as many.
 
 
 class Visible(NamedTuple):
@@ -64,10 +64,11 @@ class _Tiles(NamedTuple):
     visible: Visible  # [M, Q]
     runs: Visible  # [M, 1]: what any of a tile's queries sees.
     windows: jax.Array
+    offsets: jax.Array  # [W]: from 0 up.
 
     def window(self, number: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Return the places `[M, W]` of a window's keys, and which of them each query sees, `[M, 1, 1, Q, W]`."""
-        at = number * _WINDOW + jnp.arange(_WINDOW)
+        at = number * len(self.offsets) + self.offsets
         past_prompts = at - jnp.maximum(self.runs.prompt_end - self.runs.prompt_start, 0)
         places = jnp.where(past_prompts < 0, self.runs.prompt_start + at, self.runs.own_start + past_prompts)
         keys, (own_start, prompt_start, prompt_end) = places[:, None], (x[..., None] for x in self.visible)
@@ -81,19 +82,22 @@ class _Tiles(NamedTuple):
 class TiledAttention:
     """The `Attend` of one block, whose size is a multiple of TILE. No tile holds both a row and a prompt."""
 
-    def __init__(self, visible: Visible) -> None:
+    def __init__(self, visible: Visible, longest: int) -> None:
         size = len(visible.own_start)
-        batches = -(-size // (TILE * (_CPU_TILES if jax.default_backend() == "cpu" else _ACCELERATOR_TILES)))
+        # Every tile of a batch pays for the windows of its longest. Long rows differ most, and so get small batches.
+        window, tiles = (TILE, 20) if longest <= _SHORT_ROW else (2 * TILE, 6)
+        batches = -(-size // (TILE * (tiles if jax.default_backend() == "cpu" else 128)))
         queries = jnp.arange(-(-size // (TILE * batches)) * batches * TILE).reshape(-1, TILE)
         visible = Visible(
             *(x.at[queries].get(mode="fill", fill_value=end) for x, end in zip(visible, (size, size, 0), strict=True))
         )
         runs = Visible(visible.own_start.min(-1), visible.prompt_start.min(-1), visible.prompt_end.max(-1))
         keys = jnp.maximum(runs.prompt_end - runs.prompt_start, 0) + queries[:, -1] + 1 - runs.own_start
-        windows = jnp.where(runs.own_start < size, -(-keys // _WINDOW), 0)
+        windows = jnp.where(runs.own_start < size, -(-keys // window), 0)
         order = jnp.argsort(windows).reshape(batches, -1)
         sorted_tiles = jax.tree.map(lambda x: x[order], (queries, visible, Visible(*(x[:, None] for x in runs))))
-        self._tiles = _Tiles._make([*sorted_tiles, largest_of_members(windows[order].max(-1))])
+        offsets = jnp.broadcast_to(jnp.arange(window), (batches, window))
+        self._tiles = _Tiles._make([*sorted_tiles, largest_of_members(windows[order].max(-1)), offsets])
         self._order, self._back = order, jnp.argsort(order.reshape(-1))[: size // TILE]
 
     def __call__(self, queries: jax.Array, keys: jax.Array, values: jax.Array, cache: Any) -> tuple[jax.Array, Any]:

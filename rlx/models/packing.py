@@ -126,7 +126,7 @@ class Packing:
             own_start = jnp.where(is_real, starts[piece], self._size)
             prompt_end = jnp.where(in_row, prompt_starts[row] + self._shared[row], 0)
             visible = Visible(own_start, jnp.where(in_row, prompt_starts[row], self._size), prompt_end)
-            return Block(tokens, positions, TiledAttention(visible), *outputs)
+            return Block(tokens, positions, TiledAttention(visible, self._longest), *outputs)
         widths = self._places_of(lengths)
         owner, position, is_used = locate(widths, self._places)
         past_prompt = position - self._shared[owner]

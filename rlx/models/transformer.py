@@ -68,9 +68,11 @@ class Transformer(nnx.Module):
 
         A scan would copy each layer's weights out of the stack at every token, which takes longer than the arithmetic.
         """
-        graph, weights = nnx.split(_transposed(self.blocks) if prefers_weights_on_the_left(rows) else self.blocks)
+        on_the_left = prefers_weights_on_the_left(rows)
+        graph, weights = nnx.split(_for_transposed_kernels(self.blocks) if on_the_left else self.blocks)
         stacks, structure = jax.tree.flatten(weights)
         layers = [jax.tree.unflatten(structure, x) for x in zip(*map(jnp.unstack, stacks), strict=True)]
+        layers = jax.tree.map_with_path(_transpose_kernel, layers) if on_the_left else layers
 
         def forward(tokens: jax.Array, positions: jax.Array, attend: Attend, cache: Any) -> tuple[jax.Array, Any]:
             x, rotation = self._embed(tokens, positions), rotation_at(positions, self.architecture)
@@ -87,8 +89,13 @@ class Transformer(nnx.Module):
         return x + self.position_embed(positions) if self.architecture.rope_theta is None else x
 
 
-def _transposed(layers: Layer) -> Layer:
-    """Return layers that compute the same, with each matrix as the left factor."""
+def _transpose_kernel(path: Any, x: jax.Array) -> jax.Array:
+    # The barrier keeps XLA from fusing this with the slice before it, into a loop that is three times as slow.
+    return jax.lax.optimization_barrier(x).T if jax.tree_util.DictKey("kernel") in path else x
+
+
+def _for_transposed_kernels(layers: Layer) -> Layer:
+    """Return layers that take each matrix transposed, as the left factor of its product."""
 
     def product(x: jax.Array, kernel: jax.Array, *_: Any, **__: Any) -> jax.Array:
         return times_transposed(x, kernel).astype(x.dtype)
@@ -96,5 +103,5 @@ def _transposed(layers: Layer) -> Layer:
     layers = nnx.clone(layers)
     for _, module in nnx.iter_modules(layers):
         if isinstance(module, nnx.Linear):
-            module.kernel, module.dot_general = nnx.Param(module.kernel[...].mT), product
+            module.dot_general = product
     return layers

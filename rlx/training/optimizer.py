@@ -48,7 +48,7 @@ class Optimizer(struct.PyTreeNode):
         self, gradients: PyTree, state: PyTree, params: PyTree, step: jax.Array, scale: Any = 1.0
     ) -> tuple[PyTree, PyTree, dict[str, jax.Array]]:
         """The new weights, the new optimizer state, and metrics. `scale` multiplies the change in the weights."""
-        metrics = {"grad_norm": optax.tree.norm(gradients)}
+        metrics = {"grad_norm": _norm(gradients)}
         if self.max_grad_norm is not None:
             gradients = optax.tree.scale(jnp.minimum(self.max_grad_norm / metrics["grad_norm"], 1), gradients)
         if self.custom is None:
@@ -56,6 +56,12 @@ class Optimizer(struct.PyTreeNode):
             return *_adamw(gradients, state, params, scale * rate, self.weight_decay), metrics
         updates, state = self.custom.update(gradients, state, params)
         return optax.apply_updates(params, optax.tree.scale(scale, updates)), state, metrics
+
+
+def _norm(gradients: PyTree) -> jax.Array:
+    """Compute the global norm. Before JAX 0.12, a CPU is three times as fast if it sums over the first axis first."""
+    sums = jax.tree.map(lambda x: jnp.square(jnp.atleast_1d(x)).sum(0), gradients)
+    return jnp.sqrt(optax.tree.sum(jax.lax.optimization_barrier(sums)))
 
 
 def _adamw(gradients: PyTree, moments: Moments, params: PyTree, rate: Any, weight_decay: Any) -> tuple[PyTree, Moments]:

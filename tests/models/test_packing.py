@@ -47,6 +47,15 @@ def test_the_gradient_is_the_dense_one(network):
         dense.assert_close(packed(params, batch), plain(params, batch))
 
 
+def test_long_rows_get_the_dense_gradient_from_wider_windows():
+    network, batch = dense.small_network(layers=1), dense.ragged_batch(group_size=2, limit=100)
+    packed, plain = (
+        jax.jit(jax.value_and_grad(lambda params, of=of: of(network.bind(params), *batch).sum()))(network.init(0))
+        for of in (logprobs, dense.logprobs)
+    )
+    dense.assert_close(packed, plain)
+
+
 def test_a_prompt_that_only_pads_the_batch_leaves_the_others_alone():
     batch = dense.ragged_batch()
     is_real = np.arange(8)[:, None] != 1
