@@ -10,6 +10,7 @@ from flax import struct
 from rlx.parallel.devices import PyTree
 from rlx.parallel.shards import Sharded, is_sharded
 
+_DECAYS, _EPSILON = (0.9, 0.999), 1e-8
 _NOT_DECAYED = ("bias", "scale")  # As in transformers.
 
 
@@ -70,9 +71,19 @@ def _adamw(gradients: PyTree, moments: Moments, params: PyTree, rate: Any, weigh
     def each(function: Any, *trees: PyTree) -> PyTree:
         return jax.tree.map(function, moments.mean, *trees, is_leaf=is_sharded)
 
-    is_decayed = jax.tree.map_with_path(lambda path, _: path[-1].key not in _NOT_DECAYED, params)
-    adamw, mine = optax.adamw(rate, weight_decay=weight_decay, mask=is_decayed), each(Sharded.part_of, params)
+    def with_gradients(adam: optax.ScaleByAdamState) -> Any:
+        return optax.scale_by_adam(*_DECAYS).update(each(Sharded.part_of, gradients), adam)[1]
+
     adam = optax.ScaleByAdamState(moments.updates, *(each(lambda _, x: x.array, tree) for tree in moments[1:]))
-    updates, (adam, *_) = adamw.update(each(Sharded.part_of, gradients), (adam, *adamw.init(mine)[1:]), mine)
-    mean, square = (each(lambda old, new: old.replace(array=new), tree) for tree in (adam.mu, adam.nu))
-    return each(Sharded.whole_of, optax.apply_updates(mine, updates)), Moments(adam.count, mean, square)
+    # The condition always holds. Without this boundary, which `optax.adamw` has no place for, XLA on a CPU works the
+    # weights out from the old moments, and copies both to do so.
+    count, mean, square = jax.lax.cond(adam.count >= 0, with_gradients, lambda same: same, adam)
+    unbiased = (optax.tree.bias_correction(x, decay, count) for x, decay in zip((mean, square), _DECAYS, strict=True))
+    direction = jax.tree.map(lambda mean, square: mean / (jnp.sqrt(square) + _EPSILON), *unbiased)
+
+    is_decayed = jax.tree.map_with_path(lambda path, _: path[-1].key not in _NOT_DECAYED, params)
+    rest = optax.chain(optax.add_decayed_weights(weight_decay, is_decayed), optax.scale_by_learning_rate(rate))
+    mine = each(Sharded.part_of, params)
+    moved = optax.apply_updates(mine, rest.update(direction, rest.init(mine), mine)[0])
+    mean, square = (each(lambda old, new: old.replace(array=new), tree) for tree in (mean, square))
+    return each(Sharded.whole_of, moved), Moments(count, mean, square)
