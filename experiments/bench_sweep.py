@@ -1,6 +1,6 @@
 """A sweep of 16 runs against 16 `rlx train` commands: python -m experiments.bench_sweep
 
-Both train the default task at 4 learning rates on 4 seeds. Each side starts with an empty compilation cache of its
+Both train the task grid at 4 learning rates on 4 seeds. Each side starts with an empty compilation cache of its
 own, so the separate commands compile once between them, as the sweep does.
 """
 
@@ -28,10 +28,18 @@ def seconds_for(commands: list[list[str]]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=30, help="RL steps. The default is a tenth of a default run's.")
+    parser.add_argument("--steps", type=int, default=30, help="RL steps. The default is a tenth of the task's.")
     parser.add_argument("--warm-start-steps", type=int, default=180, help="Likewise.")
     arguments = parser.parse_args()
-    common = ["grpo", "--steps", str(arguments.steps), "--warm-start-steps", str(arguments.warm_start_steps)]
+    common = [
+        "grpo",
+        "--task",
+        "grid",
+        "--steps",
+        str(arguments.steps),
+        "--warm-start-steps",
+        str(arguments.warm_start_steps),
+    ]
     together = seconds_for([["sweep", *common, "--seeds", str(SEEDS), "--grid", f"lr={','.join(RATES)}"]])
     runs = itertools.product(RATES, range(SEEDS))
     apart = seconds_for([["train", *common, "--lr", rate, "--seed", str(seed)] for rate, seed in runs])
