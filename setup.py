@@ -53,6 +53,7 @@ setup(
         "safetensors>=0.6",
         "scipy>=1.15",
         "tokenizers>=0.22,<1",  # 1.0 has another interface, and transformers cannot be installed beside it.
+        "transformers>=5.27,<6",  # Only for tools' schemas and for parsing calls, which need no PyTorch.
     ],
     extras_require={
         "cuda": ["jax[cuda13]"],

@@ -77,7 +77,7 @@ def _prompting_habits(generation: Generation) -> list[str]:
         "a system prompt": form.system_prompt,
         "a prompt template": form.template,
         "stop strings": generation.stopping.strings,
-        "plain prompts without the chat template": generation.model.tokenizer.chat_template and not form.chat,
+        "plain prompts without the chat template": generation.model.tokenizer.is_chat_model and not form.chat,
     }
     return [name for name, value in used.items() if value]
 

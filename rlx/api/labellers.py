@@ -61,7 +61,7 @@ def _judge(name: Any, principles: str, template: str | None) -> Judge:
     template = template and require_fields(template, ("principle", "a", "b"), "--judge-template")
     model = open_model(name)
     chat = run_options(name).get("chat")
-    chat = model.tokenizer.chat_template is not None if chat is None else chat
+    chat = model.tokenizer.is_chat_model if chat is None else chat
     return Judge(model, chat, written, template, {"label_source": BY_A_MODEL, "labeller": name})
 
 

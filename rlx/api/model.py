@@ -29,11 +29,12 @@ from rlx.generation.sampler import Drawn, Sample, Sampler
 from rlx.generation.stopping import Stopping
 from rlx.io.console import Display
 from rlx.models.base import Prompts, Sequences
+from rlx.models.chat import Messages
 from rlx.models.logprobs import hidden_states, tempered_logits
 from rlx.models.network import Network, Params
 from rlx.models.own import module_source
 from rlx.models.source import ModelSource
-from rlx.models.tokenizer import Messages, Tokenizer
+from rlx.models.tokenizer import Tokenizer
 from rlx.parallel import devices, hosts
 from rlx.preference.dpo import DPO
 from rlx.preference.learned_reward import LearnedReward

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,11 @@ from rlx.data.formats.rows import FileRow
 from rlx.data.rows import Row, is_messages, row_location
 from rlx.errors import UserError
 from rlx.models.base import Prompts
-from rlx.models.tokenizer import Tokenizer, utf8
+from rlx.models.chat import Message, Messages
+from rlx.models.tokenizer import BREAK, Tokenizer, utf8
 
 _FIELD = re.compile(r"\{([^{}]+)\}")
+_MARK = "RLXMARK"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,11 +26,14 @@ class PromptFormat:
     chat: bool
     system_prompt: str | None = None
     template: str | None = None
+    variables: Mapping[str, Any] | None = None  # For the chat template. A row's own come first.
 
     @classmethod
     def from_options(cls, options: Any, tokenizer: Tokenizer) -> "PromptFormat":
-        chat = tokenizer.chat_template is not None if options.chat is None else options.chat
-        return cls(chat, options.system_prompt or None, options.prompt_template or None)
+        if options.chat and tokenizer.chat_template is None:
+            raise UserError("this model has no chat template, so its prompts must be plain text")
+        chat = tokenizer.is_chat_model if options.chat is None else options.chat
+        return cls(chat, options.system_prompt or None, options.prompt_template or None, options.chat_template_kwargs)
 
     def render(self, row: Row, tokenizer: Tokenizer) -> str:
         prompt = row["prompt"]
@@ -42,9 +47,29 @@ class PromptFormat:
             messages.insert(0, {"role": "system", "content": self.system_prompt})
         if isinstance(prompt, str) and not self.chat:
             return "\n\n".join([message["content"] for message in messages])
-        if self.chat or tokenizer.chat_template is not None:
-            return tokenizer.render_chat(messages)
-        return "".join(f"{message['role']}: {message['content']}\n" for message in messages) + "assistant:"
+        return tokenizer.render_chat(messages, **self._variables(row))
+
+    def is_chat(self, row: Row) -> bool:
+        """Tell whether a row's prompt goes through the chat template."""
+        return self.chat or not isinstance(row["prompt"], str)
+
+    def reply_ids(self, row: Row, answer: str | Message, tokenizer: Tokenizer) -> list[int]:
+        """Encode what the model must write after a row's prompt to give this answer, up to its end token."""
+        if isinstance(answer, str):
+            return tokenizer.encode([answer], as_prompt=False)[0] + tokenizer.closing
+        asked, variables = [{"role": "user", "content": "?"}], self._variables(row)
+        text = tokenizer.render_chat([*asked, answer], False, **variables)
+        text = text.removeprefix(tokenizer.render_chat(asked, **variables)).rstrip()
+        return tokenizer.encode([text], as_prompt=False)[0]
+
+    def between(self, row: Row, messages: Messages, tokenizer: Tokenizer) -> str:
+        """Return all that the template writes between two turns of the assistant that have `messages` between them."""
+        before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
+        variables = self._variables(row) | {"tools": None}
+        return tokenizer.render_chat([*before, *messages], **variables).partition(_MARK)[2]
+
+    def _variables(self, row: Row) -> dict[str, Any]:
+        return {**(self.variables or {}), **(row.get("chat_template_kwargs") or {}), "tools": row.get("tools") or None}
 
     def unknown_fields(self, row: Row) -> list[str]:
         return [name for name in re.findall(r"(?<!\w)\{(\w+)\}", self.template or "") if name not in row]
@@ -64,7 +89,7 @@ def _fill(template: str, row: Row, prompt: str) -> str:
 
 def _token_counts(texts: Sequence[str], tokenizer: Tokenizer) -> list[int]:
     """Count each text's tokens. Where ids are bytes, only a text with a special token needs the slow tokenizer."""
-    specials = tokenizer.special_tokens.values()
+    specials = [*tokenizer.special_tokens.values(), BREAK]
     if tokenizer.ids_are_bytes:
         return [
             len(tokenizer.encode([text])[0] if any(map(text.__contains__, specials)) else utf8(text)) for text in texts

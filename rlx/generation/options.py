@@ -2,9 +2,9 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat
+from pydantic import Field, Json, NonNegativeFloat
 
 from rlx.config.schema import DERIVED, Count, Follows, OneOrMore, Options, Size, Text
 from rlx.data.prompts import PromptFormat, PromptSet, padded_length
@@ -27,6 +27,8 @@ class FormatOptions(Options):
     """A system message for prompts that have none. Without chat, a paragraph in front of the prompt."""
     prompt_template: str | None = None
     """Text around each prompt, in which {prompt} and the names of other columns in braces are filled in."""
+    chat_template_kwargs: Annotated[dict[str, Any] | Json[dict[str, Any]] | None, Follows("model")] = None
+    """Variables for the chat template, as JSON such as {"enable_thinking": false}. A row's own come first."""
     dtype: Literal["float32", "bfloat16"] = DERIVED
     """The compute dtype. Weights stay float32. Default: bfloat16 on accelerators, else float32."""
 

@@ -1,18 +1,20 @@
 """Turn text into token ids and back, with a model's chat template and end tokens."""
 
 import dataclasses
-import datetime
 import functools
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import tokenizers
 
 from rlx.errors import UserError
+from rlx.models import chat
 
-Messages = list[dict[str, Any]]
+# No token spans this mark, and none stands for it. Unicode keeps it for a program's own use.
+BREAK = "\ufdd0"
 
 
 def utf8(text: str) -> bytes:
@@ -44,7 +46,9 @@ class Tokenizer:
         """Tokenise texts. A prompt starts with the opening tokens (BOS) exactly once, and has no closing ones."""
         for text in texts:
             utf8(text)
-        rows = [encoding.ids for encoding in self._core.encode_batch_fast(list(texts), add_special_tokens=False)]
+        pieces = [text.split(BREAK) for text in texts]
+        encoded = iter(self._core.encode_batch_fast([*itertools.chain(*pieces)], add_special_tokens=False))
+        rows = [[index for _ in each for index in next(encoded).ids] for each in pieces]
         opening = self.opening if as_prompt else []
         rows = [row if row[: len(opening)] == opening else opening + row for row in rows]
         largest = max((max(row) for row in rows if row), default=0)
@@ -63,17 +67,28 @@ class Tokenizer:
         """Decode `ids` with their special tokens left in."""
         return self._core.decode(ids, skip_special_tokens=False)
 
-    def render_chat(self, messages: Messages) -> str:
-        """Return the text that asks the model for the next assistant message."""
-        try:
-            # Templates ask whether `tools is not none`, which holds for a name that is left undefined.
-            return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None, **self.special_tokens
-            )
-        except UserError:
-            raise
-        except Exception as error:  # A template is a program, and may fail in any way.
-            raise UserError(f"the model's chat template failed: {error}") from error
+    def as_text(self, text: str) -> str:
+        """Break up every added token that `text` spells, such as the end token, so that it is encoded as text."""
+        found = self._core.encode(text, add_special_tokens=False)
+        spans = (span for index, span in zip(found.ids, found.offsets, strict=True) if index in self._added_ids)
+        cuts = [(start + end) // 2 for start, end in spans if end - start > 1]
+        if not cuts:
+            return text
+        return BREAK.join(self.as_text(text[start:end]) for start, end in itertools.pairwise([0, *cuts, len(text)]))
+
+    @property
+    def is_chat_model(self) -> bool:
+        """Whether the model was made to chat, so that a prompt of plain text is by default a user's message."""
+        return self.chat_template is not None and not self.chat_template.startswith(chat.PLAIN_TITLE)
+
+    def render_chat(self, messages: chat.Messages, add_generation_prompt: bool = True, **variables: Any) -> str:
+        """Return a conversation's text, which by default asks for the next assistant message.
+
+        `variables` reach the template, as `tools` and `enable_thinking` do. A tool's output can spell no special token.
+        """
+        messages = [m | {"content": self.as_text(m["content"])} if m["role"] == "tool" else m for m in messages]
+        variables = {**self.special_tokens, **variables, "add_generation_prompt": add_generation_prompt}
+        return chat.render(self.chat_template or chat.PLAIN_TEMPLATE, messages, variables)
 
     def token_bytes(self) -> dict[int, bytes]:
         """Return the bytes that each token adds to a text, which may be only part of a character."""
@@ -130,25 +145,8 @@ class Tokenizer:
         return [own] if own is not None and own in self.end_ids else list(self.end_ids[:1])
 
     @functools.cached_property
-    def _template(self) -> Any:
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-        if self.chat_template is None:
-            raise UserError("this model has no chat template, so its prompts must be plain text")
-
-        def refuse(message: str) -> NoReturn:
-            raise UserError(f"the model's chat template refuses these messages: {message}")
-
-        # Templates on the Hub are written for these settings, functions and filter.
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-        # Today's date in a prompt would make a run resumed tomorrow differ from the unbroken one.
-        sandbox.globals.update(raise_exception=refuse, strftime_now=datetime.datetime(2025, 1, 1).strftime)
-        # A generation block only marks the assistant's words, and renders as its body.
-        template = re.sub(r"(\{%[-+]?\s*(?:end)?)generation\b", r"\1with", self.chat_template)
-        return sandbox.from_string(template)
+    def _added_ids(self) -> set[int]:
+        return set(self._core.get_added_tokens_decoder())
 
 
 @functools.cache
@@ -158,4 +156,4 @@ def byte_tokenizer() -> Tokenizer:
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     core.decoder = tokenizers.decoders.ByteLevel()
     core.add_special_tokens(["<|end|>"])
-    return Tokenizer(core.to_str(), end_ids=[256], special_tokens={"eos_token": "<|end|>"}, ids_are_bytes=True)
+    return Tokenizer(core.to_str(), [256], chat.PLAIN_TEMPLATE, {"eos_token": "<|end|>"}, ids_are_bytes=True)

@@ -90,7 +90,7 @@ def with_model_defaults(options: SomeModelOptions, model: ModelSource, rates: Se
         options,
         lr=round(rates[size_class(model)] * (_LORA_LR_FACTOR if options.lora_rank else 1), 12),
         lora_alpha=2 * options.lora_rank or None,
-        chat=model.tokenizer.chat_template is not None,
+        chat=model.tokenizer.is_chat_model,
         dtype=model.dtype(),
     )
     warm_start_lr = _WARM_START_LR if model.read_params is None else options.lr
