@@ -27,11 +27,13 @@ if TYPE_CHECKING:
     from rlx.runs.stored import trust
     from rlx.sweeps.sweep import sweep
     from rlx.tasks.task import Task
+    from rlx.tasks.tools import Tools
 
 __all__ = [
     "Model",
     "RunFailed",
     "Task",
+    "Tools",
     "UserError",
     "Verifier",
     "collect",
@@ -74,6 +76,7 @@ _HOMES = {
     "Model": "rlx.api.model",
     "Verifier": "rlx.rewards.verifier",
     "Task": "rlx.tasks.task",
+    "Tools": "rlx.tasks.tools",
 }
 
 

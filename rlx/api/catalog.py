@@ -23,11 +23,12 @@ from rlx.tasks.builtin.calculator import calculator
 from rlx.tasks.builtin.countdown import countdown
 from rlx.tasks.builtin.grid import grid
 from rlx.tasks.builtin.key_door import key_door
+from rlx.tasks.builtin.lookup import lookup
 from rlx.tasks.builtin.route import route
 from rlx.tasks.builtin.sort import sort
 from rlx.tasks.builtin.track import track
 from rlx.tasks.builtin.tune import tune
-from rlx.tasks.load import checked_task
+from rlx.tasks.load import checked_task, task_without_data
 from rlx.tasks.task import Task
 
 RECIPES: dict[str, Callable[..., Recipe]] = {**PUBLISHED, "mix": mix}
@@ -35,6 +36,7 @@ ALGORITHMS: dict[str, Callable[..., Any]] = {**RECIPES, "sft": SFT, "dpo": DPO, 
 ALGORITHMS |= control.ALGORITHMS
 TASKS: dict[str, Callable[..., Task]] = {"track": track, "grid": grid, "countdown": countdown, "sort": sort}
 TASKS |= {"route": route, "brackets": brackets, "key-door": key_door, "calculator": calculator, "tune": tune}
+TASKS |= {"lookup": lookup}
 DEFAULT_TASK = "track"
 # For algorithms whose point the default task cannot show. In a sweep of several, the first here decides.
 OWN_TASKS = dict(reversed(DEFAULT_TASKS.items())) | {"dpo": "tune", "reward-model": "tune"}
@@ -73,9 +75,9 @@ def own_task(algorithm: Any) -> str | None:
 
 
 def task_spec(values: Mapping[str, Any]) -> Any:
-    """Return the task that these options name, or None where they name a data file."""
+    """Return the task that these options name, or None where a data file or an environment factory has the prompts."""
     if values.get("data") is None:
-        return values.get("task") or DEFAULT_TASK
+        return values.get("task") or (None if values.get("environment_factory") else DEFAULT_TASK)
     if values.get("task") is not None:
         raise UserError("give --task or --data, not both")
     return None
@@ -86,6 +88,8 @@ def task_schema(spec: Any, reserved: Collection[str]) -> type[Options]:
 
 
 def make_task(spec: Any, keywords: Options) -> Task:
+    if spec is None:
+        return task_without_data()
     return checked_task(call_factory(find_factory(spec, "task", TASKS, Task), keywords, Task))
 
 

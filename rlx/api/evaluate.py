@@ -14,12 +14,13 @@ from rlx.api.policy import Policy
 from rlx.api.prompt_records import run_record
 from rlx.api.rewards import build_rewards
 from rlx.api.setup import algorithm_factory, set_up
+from rlx.api.tools import TaskToolOptions, with_tools
 from rlx.config.code_hash import is_unchanged
 from rlx.config.schema import Size, Values, flag, keyword_schema, merged, parse, require_known, with_defaults
 from rlx.data.held_out import Past, row_keys
 from rlx.data.overlap import GetKeys, count_trained_on, example_keys, own_rows, without_prompts
 from rlx.data.rows import Row
-from rlx.data.sources import eval_sets, load_rows, refuse_data_options
+from rlx.data.sources import eval_sets, refuse_data_options
 from rlx.errors import UserError
 from rlx.generation.options import Generation
 from rlx.io.console import TRAINED_ON, Display
@@ -33,7 +34,7 @@ from rlx.rewards.keywords import TrainerState
 from rlx.rewards.options import CompositionOptions, build_composition
 from rlx.rollout.evaluation import build_evaluator
 from rlx.rollout.grading import Grader
-from rlx.rollout.problem import ScoringOptions, build_grader, check_task_rows
+from rlx.rollout.problem import ScoringOptions, build_grader, build_prompts, check_task_rows
 from rlx.runs.record import NOTHING_SCORED, as_reported
 from rlx.runs.saved import SavedRun
 from rlx.runs.stored import changed_files
@@ -42,7 +43,7 @@ from rlx.supervised.evaluation import HeldOut
 from rlx.supervised.examples import read_examples, tokenised
 from rlx.supervised.fitting import Fitter
 from rlx.supervised.options import PreferenceOptions
-from rlx.tasks.load import evaluation_rows
+from rlx.tasks.load import evaluation_rows, load_task_rows, problem_keys
 from rlx.tasks.task import Task
 
 _SAMPLES = 8
@@ -96,7 +97,7 @@ def evaluate_samples(policy: Policy, request: EvalRequest) -> dict[str, Any]:
     task, sets = _task_and_sets(values, request)
     if "data" in given and "reward" not in given and layers.uses_task_rewards(run):
         rewards = {name: x for name, x in run.items() if name in CompositionOptions.model_fields}
-        task, values = task_with_rewards_only(run), merged(rewards, values)
+        task, values = _with_tools(task_with_rewards_only(run), values), merged(rewards, values)
     parsed = parse(EvalOptions, {**task.defaults, **values})
     samples = parsed.samples or max(_SAMPLES, parsed.best_of or 0)
     if samples < (parsed.best_of or 0):
@@ -108,11 +109,13 @@ def evaluate_samples(policy: Policy, request: EvalRequest) -> dict[str, Any]:
     if request.run and not given.keys() & {"reward", "task"}:
         is_loaded = "data" not in given or layers.uses_task_rewards(run)
         used = {"task": run.get("task") if is_loaded else None, "reward": parsed.reward or ()}
+        used |= {name: run.get(name) for name in ("tools", "environment_factory") if name not in given}
         _warn_of_changes(request.run, used, task, grader, display)
     prompts = {}
     for set_name, (source, rows) in sets.items():
         check_task_rows(grader, rows, source, display, is_stored=request.is_on_own_data and "reward" not in given)
-        prompts[set_name] = generation.prompts(rows, parsed.max_prompt_tokens, set_name or "evaluation", display)
+        kind = set_name or "evaluation"
+        prompts[set_name] = build_prompts(generation, grader, rows, parsed.max_prompt_tokens, kind, display)
     composed = parse(CompositionOptions, {**({} if "reward" in given else task.defaults), **values})
     composition = build_composition(composed, grader.rewards)
     evaluator = build_evaluator(network, grader, prompts, samples, generation.decoding.max_new_tokens, parsed.best_of)
@@ -125,23 +128,30 @@ def evaluate_samples(policy: Policy, request: EvalRequest) -> dict[str, Any]:
         raise UserError(NOTHING_SCORED)
     for warning in advice_on([evaluation.results], ties_matter=False):
         display.warn(warning)
-    keys = [key for each in prompts.values() for key in row_keys(each.rows, task.environment is not None)]
+    keys = [key for each in prompts.values() for key in problem_keys(task.environment, each.rows)]
     return request.reported(evaluation.results, keys, sum(each.skipped for each in prompts.values()))
 
 
 def _task_and_sets(values: Values, request: EvalRequest) -> tuple[Task, dict[str, tuple[str, Sequence[Row]]]]:
     options, display = parse(EvalOptions, values), request.display
     if options.data:
-        return Task([], [], [answer_match]), request.sets(values, lambda at: load_rows(at, options, display), row_keys)
-    task = task_from(values)
-    get_keys = functools.partial(row_keys, has_environment=task.environment is not None)
+        sets = request.sets(
+            values, lambda at: load_task_rows(at, options, bool(options.environment_factory), display), row_keys
+        )
+        return _with_tools(Task([], [], [answer_match]), values), sets
+    task = _with_tools(task_from(values), values)
+    get_keys = functools.partial(problem_keys, task.environment)
     rows, why = evaluation_rows(task, options.eval_split), "rows, since the model was trained on them"
     return task, {"": ("the task", without_prompts(rows, get_keys, request.past.trained, why, display))}
 
 
+def _with_tools(task: Task, values: Values) -> Task:
+    return with_tools(task, parse(TaskToolOptions, merged(task.defaults, values)))
+
+
 def _warn_of_changes(run: SavedRun, used: Values, task: Task, grader: Grader, display: Display) -> None:
     before = run.summary.get("user_code", {})
-    for name, now in provenance.code_hashes(used, task, grader.rewards.names[: len(used["reward"])]).items():
+    for name, now in provenance.code_hashes(used, task, grader.rewards.names).items():
         if name in before and not is_unchanged(now, before[name]):
             display.warn(f"the {name} has changed since the run{changed_files(run.folder)}")
 

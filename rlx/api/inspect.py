@@ -12,6 +12,7 @@ from rlx.io.console import Display
 from rlx.online.learner import OnlineLearner
 from rlx.parallel import devices
 from rlx.recipes.ppo_hsc.library import NOTHING, Library
+from rlx.rewards.built_in import completion_text
 from rlx.runs.checkpoints import Checkpoints
 from rlx.runs.folder import RunFolder
 from rlx.runs.saved import open_run
@@ -37,8 +38,8 @@ def credit(run: epath.PathLike, **objects: Any) -> "pandas.DataFrame":
     success, rows = by_token.pop("success").reshape(-1), []
     for number, episode in enumerate(episodes):
         values = {name: x.reshape(len(episodes), -1)[number, : len(episode.tokens)] for name, x in by_token.items()}
-        about = {"episode": number, "prompt": episode.row["prompt"], "success": success[number]}
-        for turn, (action, observation, reward, _) in enumerate(episode.turns, 1):
+        about = {"episode": number, "prompt": completion_text(episode.row["prompt"]), "success": success[number]}
+        for turn, (action, observation, reward, *_) in enumerate(episode.turns, 1):
             means = {name: x[np.equal(episode.turn_of_token, turn)].mean() for name, x in values.items()}
             rows.append(
                 {**about, "turn": turn, "action": action, "observation": observation, "reward": reward, **means}

@@ -119,4 +119,5 @@ def gather_options(
         return override(earlier, given)
     if saved or is_resolved(from_file) or not issubclass(schema, ModelOptions):
         return repeat(earlier, given, own)
-    return override({"task": own_task(algorithm)}, inherit_problem(run_options(model_in(given)), given, schema))
+    values = inherit_problem(run_options(model_in(given)), given, schema)
+    return override({"task": None if values.get("environment_factory") else own_task(algorithm)}, values)

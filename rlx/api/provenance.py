@@ -11,6 +11,7 @@ import numpy as np
 from rlx.api.catalog import ALGORITHMS, RECIPES, TASKS
 from rlx.api.reward_models import reward_model_hash
 from rlx.api.rewards import is_reward_run, reward_names, step_reward_names
+from rlx.api.tools import TOOLS
 from rlx.config import user_code
 from rlx.config.code_hash import code_hash, file_hash
 from rlx.config.schema import Options, Values, as_list, path_as_text, plain_values
@@ -26,6 +27,7 @@ from rlx.rewards.built_in import REWARDS, WITH_ARGUMENT, split_argument
 from rlx.rollout.problem import EpisodeOptions
 from rlx.runs.saved import open_run
 from rlx.tasks.task import Task
+from rlx.tasks.tools import Tools
 from rlx.training.options import ADAMW_OPTIONS, is_model
 
 _BUILT_IN: dict[str, Mapping[str, Any]] = {"algorithm": ALGORITHMS, "task": TASKS, "env": ENVIRONMENTS, "optimizer": {}}
@@ -33,7 +35,8 @@ _PATHS = ("model", "data", "test_data", "principles")
 _WARM_START_INPUTS = ["model", "task", "seed", "warm_start_steps", "warm_start_lr", "gradient_checkpointing"]
 _WARM_START_INPUTS += ["max_new_tokens", "max_prompt_tokens", *LoraOptions.model_fields, *FormatOptions.model_fields]
 _WARM_START_INPUTS += [*EpisodeOptions.model_fields]
-_LATER_OPTIONS = ("chat_template_kwargs",)
+_LATER_OPTIONS = ("chat_template_kwargs", "tools", "environment_factory", "max_tool_calling_iterations")
+_WARM_START_INPUTS += _LATER_OPTIONS[1:]
 
 
 def as_config(options: Values, task: Task | None) -> dict[str, Any]:
@@ -50,6 +53,14 @@ def recorded(name: str, value: Any, task: Task | None = None) -> Any:
         return [_recorded_reward(each, reward_names(task) if task else REWARDS) for each in as_list(value)]
     if name == "step_reward":
         return user_code.recorded(value, step_reward_names(task) if task else {})
+    if name == "tools":
+        return [user_code.recorded(each, TOOLS) for each in as_list(value)]
+    if name == "environment_factory":
+        return (
+            {k: recorded(name, x) for k, x in value.items()}
+            if isinstance(value, dict)
+            else user_code.recorded(value, {})
+        )
     if name == "eval_data":
         return [f"{set_name}={absolute(source)}" for set_name, source in eval_sets(value).items()]
     if name == "labeller":
@@ -91,12 +102,20 @@ def code_hashes(options: Values, task: Task | None, names: Sequence[str]) -> dic
     if isinstance(recipe, functools.partial) and recipe.func in RECIPES.values() and not recipe.args:
         del hashes["algorithm"]  # It only changes defaults, and config.yaml has every option's value.
     is_own_task = bool(hashes.get("task"))
-    if task and is_own_task and (environment := task.environment) is not None:
+    environment = task and task.environment
+    if isinstance(environment, Tools):
+        factories = options.get("environment_factory")
+        named = [*(options.get("tools") or ()), *(factories.values() if isinstance(factories, dict) else [factories])]
+        files = (code_hash(spec, TOOLS) for spec in named if isinstance(spec, str))
+        own = (code for code in environment.code if not getattr(code, "__module__", "").startswith("rlx."))
+        parts = (*filter(None, files), *own)
+        hashes["tools"] = code_hash(parts, {}) if parts else None
+    elif is_own_task and environment is not None:
         settings = () if callable(environment) else tuple(getattr(environment, "__dict__", {}).items())
         methods = [getattr(environment, name, None) for name in ("reset", "step")]
         hashes["environment"] = code_hash((environment, *methods, *settings), {})
     known = reward_names(task) if task else REWARDS
-    for name, reward in zip(names, options.get("reward") or (), strict=True):
+    for name, reward in zip(names, options.get("reward") or (), strict=False):  # Any more is an environment's.
         hashes[f"reward {name}"] = _reward_hash(reward, known, REWARDS if is_own_task else known)
     if task and (step_reward := options.get("step_reward")):
         known = step_reward_names(task)
@@ -121,4 +140,5 @@ def warm_start_name(config: Mapping[str, Any], facts: Mapping[str, Any], task: T
     if task and code["task"]:  # Its keywords may be objects, which `plain_values` leaves out.
         code["demonstrations"] = code_hash(task.demonstrate, {})
         code["environment"] = facts["user_code"].get("environment")
+    code |= {name: digest for name, digest in facts["user_code"].items() if name == "tools"}
     return hash_rows([scrubbed(options), code])[:16]

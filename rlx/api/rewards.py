@@ -15,10 +15,12 @@ from rlx.preference.learned_reward import NAME, LearnedReward
 from rlx.rewards.built_in import REWARDS, WITH_ARGUMENT, WithArgument, passes_tests, split_argument
 from rlx.rewards.calling import Caller
 from rlx.rewards.code.graders import NEEDS_FLAG, PassesTests, checked_limits
+from rlx.rewards.code.runner import Limits
 from rlx.rewards.components import Rewards
 from rlx.rewards.options import CodeOptions, RewardOptions
 from rlx.runs.saved import find_run, open_run
 from rlx.tasks.task import Task
+from rlx.tasks.tools import Tools
 
 
 def build_rewards(options: RewardOptions, task: Task, step_reward: Any = None) -> Rewards:
@@ -27,6 +29,8 @@ def build_rewards(options: RewardOptions, task: Task, step_reward: Any = None) -
     learned = [function for function in functions if isinstance(function, LearnedReward)]
     for number, function in enumerate(learned[1:], 2):
         functions[functions.index(function)] = dataclasses.replace(function, name=f"{NAME}_{number}")
+    from_environment = [x.reward for x in [task.environment] if isinstance(x, Tools) and x.reward]
+    functions += from_environment
     step_function = user_code.find(step_reward, "step reward", step_reward_names(task))
     names = [function_name(function) for function in functions]
     for function in [*functions, *([] if step_function is None else [step_function])]:
@@ -36,7 +40,7 @@ def build_rewards(options: RewardOptions, task: Task, step_reward: Any = None) -
             raise UserError(f"two rewards are called {function_name(function)}, and each needs a name of its own")
     if not names:
         raise UserError("the task has no reward: give one with --reward")
-    own = [function_name(function) for function in task.rewards[:1]]
+    own = [function_name(function) for function in task.rewards[:1] or from_environment]
     if own == ["answer_match"]:  # The default for data, for which numeric_match may stand in.
         own.append("numeric_match")
     own = [name for name in own if name in names]
@@ -76,14 +80,17 @@ def _with_code_options(functions: list[Any], options: CodeOptions) -> list[Any]:
     if not any(function is passes_tests for function in functions):
         # Only a warning, since another arm of a sweep may use them.
         for name, field in CodeOptions.model_fields.items():
-            if getattr(options, name) != field.default:
-                warn(f"{flag(name)} does nothing without --reward passes_tests")
+            if getattr(options, name) != field.default and "python" not in (getattr(options, "tools", None) or ()):
+                warn(f"{flag(name)} does nothing without --reward passes_tests or --tools python")
         return functions
     if not (options.run_code or options.run_code_unconfined):
         raise UserError(NEEDS_FLAG)
+    return [PassesTests(code_limits(options)) if function is passes_tests else function for function in functions]
+
+
+def code_limits(options: CodeOptions) -> Limits:
     confined = not options.run_code_unconfined
-    limits = checked_limits(options.code_seconds, options.code_megabytes, options.code_prefix, confined)
-    return [PassesTests(limits) if function is passes_tests else function for function in functions]
+    return checked_limits(options.code_seconds, options.code_megabytes, options.code_prefix, confined)
 
 
 def _range(text: str) -> tuple[str, tuple[float, float]]:

@@ -20,6 +20,7 @@ from rlx.api.catalog import (
 from rlx.api.labellers import with_refitting
 from rlx.api.model_choice import model_in, model_schema
 from rlx.api.rewards import build_rewards
+from rlx.api.tools import TaskToolOptions, with_tools
 from rlx.config import user_code
 from rlx.config.schema import Options, Values, keyword_schema, merged, parse, plain_values, require_known
 from rlx.control.build import CONTROL, ControlInputs
@@ -147,13 +148,13 @@ def _task(
     schema: type[Options], values: Values, keywords: Options, past: Past, display: Display, shared: Shared
 ) -> Task | None:
     """Make the task. A method that samples answers also makes one of a data file, and any other reads its examples."""
-    if spec := task_spec(values):
-        return shared.once(make_task, spec, keywords)
-    return (
-        shared.once(data_task, parse(DataOptions, values), past, display)
-        if issubclass(schema, ScoringOptions)
-        else None
-    )
+    if not issubclass(schema, ScoringOptions):
+        return shared.once(make_task, spec, keywords) if (spec := task_spec(values)) else None
+    if values.get("data") is None:
+        task = shared.once(make_task, task_spec(values), keywords)
+    else:
+        task = shared.once(data_task, parse(DataOptions, values), past, display, "environment_factory" in values)
+    return shared.once(with_tools, task, parse(TaskToolOptions, merged(task.defaults, values)))
 
 
 def _task_defaults(task: Task, algorithm: Any, schemas: Schemas) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from rlx.data.rows import Row, prompt_key, row_json
+from rlx.data.rows import PROBLEM, Row, prompt_key, row_json
 from rlx.errors import UserError
 
 Item = TypeVar("Item")
@@ -39,7 +39,7 @@ def row_keys(rows: Sequence[Any], has_environment: bool = False) -> list[int]:
     """Give each row its prompt's key. An environment's prompt may hide the problem, so there the row counts."""
     if has_environment:
         return [text_key(row_json(row)) for row in rows]
-    return [text_key(prompt_text(row["prompt"])) for row in rows]
+    return [text_key(row.get(PROBLEM) or prompt_text(row["prompt"])) for row in rows]
 
 
 class Past(NamedTuple):

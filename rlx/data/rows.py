@@ -16,8 +16,19 @@ Row = Mapping[str, Any]
 _ENCODER = json.JSONEncoder(sort_keys=True, default=str)
 
 
+# The column that tells rows apart where their prompts do not, because an environment holds the problem.
+PROBLEM = "rlx_problem"
+
+
 def prompt_key(row: Row) -> str:
-    return _ENCODER.encode(row["prompt"])
+    return row.get(PROBLEM) or _ENCODER.encode(row["prompt"])
+
+
+def with_values(row: Row, **values: Any) -> Row:
+    """Copy a row with these values set. A file's row still knows its place."""
+    for name, value in values.items():
+        row = row.with_value(name, value) if isinstance(row, FileRow) else {**row, name: value}
+    return row
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Sample groups of completions in one compiled program, whose cost follows the tokens that it draws.
 
-`generate` is `prefill` and then `decode`. To go on from the KV cache, as after a tool's reply, call those two and
-`extend` yourself. A token's random key follows from its row's key and its position, so the order in which rows are
+`generate` samples whole completions. An episode is `open_episodes` and then a `take_turn` for each turn, which goes on
+from the KV cache. A token's random key follows from its row's key and its position, so the order in which rows are
 worked on never changes a sample.
 """
 
@@ -21,6 +21,7 @@ from rlx.parallel import devices
 from rlx.parallel.members import largest_of_members
 
 _PIECE, _CPU_PIECES, _ACCELERATOR_PIECES = 32, 8, 256  # Prefill reads that many pieces of that many tokens at a time.
+_REPLY_PIECE = 8  # A reply is often a few tokens, and the rest of its last piece is wasted.
 _CPU_ROWS, _ACCELERATOR_ROWS = (128, 32, 8), 256  # Decoded at a time. A CPU takes fewer as rows end.
 _STRIDE = 32  # Rows that are within one stride of each other's length are decoded together.
 _FIRST_ROOM, _GROWTH = 512, 8
@@ -37,6 +38,7 @@ class Completions(NamedTuple):
     truncated: jax.Array  # [B, G]: reached the length limit without ending.
     turns: jax.Array | None = None  # Of episodes, as in a Rollout. Their `tokens` hold the environment's too.
     has_cut_turn: jax.Array | None = None  # Of episodes, as in a Rollout.
+    tool_calls: jax.Array | None = None  # Of episodes with tools, as in a Rollout.
 
 
 class Context(NamedTuple):
@@ -81,6 +83,31 @@ def generate(
     return devices.map_rows(sample_share, (prompts, keys, jnp.broadcast_to(decoding.temperature, keys.shape[:2])))
 
 
+def open_episodes(model: LanguageModel, prompts: Prompts, group_size: int, room: int) -> Any:
+    """Read the prompts, and return the Context of their groups. Each device keeps that of its share."""
+    return devices.leave_on_device(prefill(model, devices.my_rows(prompts), group_size, room))
+
+
+def take_turn(
+    model: LanguageModel,
+    kept: Any,
+    replies: Prompts,
+    is_live: jax.Array,
+    key: jax.Array,
+    decoding: Decoding,
+    stopping: Stopping,
+    first: Any = 0,
+) -> tuple[Completions, Any]:
+    """Read `replies` `[B, G, P]` into the Context that was `kept`, and sample a turn where `is_live` `[B, G]`."""
+    count, size = is_live.shape
+    whole = (replies, is_live, row_keys(key, count, size, first), jnp.broadcast_to(decoding.temperature, (count, size)))
+    replies, is_live, keys, temperature = devices.my_rows(whole)
+    context = extend(model, devices.pick_up(kept), Prompts(*(x.reshape(is_live.size, -1) for x in replies)))
+    context = context._replace(room=context.room * is_live.reshape(-1))
+    completions, context = decode(model, context, keys, decoding.replace(temperature=temperature), stopping)
+    return devices.gather_rows(completions, count), devices.leave_on_device(context)
+
+
 def row_keys(key: jax.Array, prompts: int, group_size: int, first: Any = 0) -> jax.Array:
     """Make each row's key `[B, G]` from its place in the whole batch, whichever device draws it."""
     rows = first * group_size + jnp.arange(prompts * group_size).reshape(prompts, group_size)
@@ -90,7 +117,7 @@ def row_keys(key: jax.Array, prompts: int, group_size: int, first: Any = 0) -> j
 def prefill(model: LanguageModel, prompts: Prompts, group_size: int, room: int) -> Context:
     """Read each prompt once, into a cache in which each row of its group has `room` for that many more tokens."""
     count, cache = len(prompts.tokens), cache_layout(model).empty(model, prompts, group_size, room)
-    cache = _read(model, cache, prompts, jnp.arange(count) * group_size, jnp.zeros(count, int))
+    cache = _read(model, cache, prompts, jnp.arange(count) * group_size, jnp.zeros(count, int), _PIECE)
     # A prompt that only pads a batch gets no room, and so no tokens.
     by_prompt = (prompts.shared_lengths, prompts.tokens[:, -1], room * prompts.mask[:, -1])
     lengths, pending, rooms = (jnp.repeat(x, group_size) for x in by_prompt)
@@ -104,7 +131,7 @@ def extend(model: LanguageModel, context: Context, replies: Prompts) -> Context:
     counts, rows, width = counts * fits, jnp.arange(len(counts)), replies.tokens.shape[1]
     tokens = jnp.pad(replies.tokens, [(0, 0), (1, 0)]).at[rows, width - counts].set(context.pending)
     joined = Prompts(tokens, jnp.arange(width + 1) >= width - counts[:, None])
-    cache = _read(model, context.cache, joined, rows, context.lengths)
+    cache = _read(model, context.cache, joined, rows, context.lengths, min(_REPLY_PIECE, _PIECE))
     return Context(cache, context.lengths + counts, tokens[:, -1], fits * (context.room - counts))
 
 
@@ -116,14 +143,15 @@ def decode(
     return progress.completions(keys.shape[1]), progress.context
 
 
-def _read(model: LanguageModel, cache: Cache, texts: Prompts, rows: jax.Array, starts: jax.Array) -> Cache:
+def _read(model: LanguageModel, cache: Cache, texts: Prompts, rows: jax.Array, starts: jax.Array, size: int) -> Cache:
     """Write all but the last token of each text into the cache's `rows`, from their positions `starts`.
 
-    Texts are cut into pieces, and only the pieces that hold tokens are read, so a long text costs a short one nothing.
+    Texts are cut into pieces of `size`, and only those that hold tokens are read, so a long text costs others nothing.
     """
-    piece, lengths = max(min(_PIECE, texts.tokens.shape[1] - 1), 2), texts.shared_lengths
+    piece, lengths = max(min(size, texts.tokens.shape[1] - 1), 2), texts.shared_lengths
     max_pieces = len(rows) * -(-(texts.tokens.shape[1] - 1) // piece)
-    at_once = min(max_pieces, _CPU_PIECES if jax.default_backend() == "cpu" else _ACCELERATOR_PIECES)
+    at_once = _PIECE // size * (_CPU_PIECES if jax.default_backend() == "cpu" else _ACCELERATOR_PIECES)
+    at_once = min(max_pieces, at_once)
     pieces = -(-lengths // piece)
     table = [x.reshape(-1, at_once) for x in locate(pieces, -(-max_pieces // at_once) * at_once)]
     forward = _unrolled(model, at_once * piece) if isinstance(cache, DenseCache) else model

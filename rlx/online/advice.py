@@ -8,10 +8,16 @@ from typing import Any
 from rlx.config.schema import Idle, Options, Values, flag
 from rlx.online.recipe import Recipe
 from rlx.rollout.problem import ModelInputs
+from rlx.tasks.tool_calls import FAULTS
 
 _COLLAPSED_ENTROPY = 0.01  # Nats a token.
 _NEARLY_ALL = 0.9
 _LASTING_STEPS = 5
+_FOR_FAULT = dict.fromkeys(FAULTS, "SFT on conversations with calls first") | {
+    "exception": "the tool by itself, with the arguments in samples.jsonl",
+    "timeout": "a larger --tool-timeout",
+    "too_long": "a larger --max-new-tokens",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,6 +155,11 @@ def advice_on(rows: list[dict[str, Any]], ties_matter: bool, usable: Collection[
         )
     if recent.always("completions/clipped_ratio", low=_NEARLY_ALL):
         yield _cut_off_warning(recent)
+    if recent.always("tools/failure_frequency", low=_NEARLY_ALL):
+        fault = max(FAULTS, key=lambda name: recent.mean(f"tools/{name}_frequency"))
+        yield f"nearly every call of a tool fails, most as tools/{fault}_frequency counts. Try {_FOR_FAULT[fault]}"
+    elif recent.always("tools/call_frequency", high=0) and not is_solved:
+        yield f"the model never calls a tool, so RL cannot teach it to. Try {_FOR_FAULT['malformed']}"
 
 
 def _cut_off_warning(recent: RecentSteps) -> str:

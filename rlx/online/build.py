@@ -68,8 +68,8 @@ def build_online(options: OnlineOptions, recipe: Recipe, inputs: ModelInputs) ->
 
 def _memory_needs(learner: OnlineLearner, options: OnlineOptions, shape: BatchShape) -> MemoryNeeds:
     network, weights = learner.step.updater.network, learner.weight_shapes
-    cached = learner.step.grader.cached_lengths(shape.prompt_tokens, shape.new_tokens)
-    in_training = options.prompts_per_step * network.architecture.cache_bytes(*cached, shape.group_size)
+    cached = (shape.prompt_tokens, shape.new_tokens, shape.group_size)
+    in_training = options.prompts_per_step * network.architecture.cache_bytes(*cached)
     caches = max(in_training, learner.evaluator.cache_bytes)
     # The decoder takes a transformer's layers out of their stack, which copies them.
     sampling = 2 * caches // devices.count() + tree_bytes((weights.base or weights.params).get("blocks"))

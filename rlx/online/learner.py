@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from rlx.data.prompts import PromptSet
-from rlx.generation.engine import Completions
 from rlx.models.base import Prompts
 from rlx.models.network import Weights
 from rlx.online.step import MAX_STEPS_PER_CALL, Pool, Round, Step
@@ -18,7 +17,8 @@ from rlx.parallel import devices
 from rlx.rewards.built_in import completion_text
 from rlx.rewards.keywords import TrainerState
 from rlx.rewards.verifier import as_bytes
-from rlx.rollout.episodes import Dialogue, play
+from rlx.rollout.dialogue import Dialogue
+from rlx.rollout.episodes import play
 from rlx.rollout.evaluation import Evaluator, NamedEvaluators
 from rlx.rollout.results import optimised_result
 from rlx.runs.record import Evaluation
@@ -109,12 +109,13 @@ class OnlineLearner(ModelLearner):
             with jax.profiler.TraceAnnotation("rlx/sample"):
                 completions = jax.block_until_ready(self.step.sample(settings, frozen, state, prompts, done))
         else:
-
-            def draw(histories: Prompts, turn: int) -> Completions:
-                return self.step.sample_turn(settings, frozen, state, histories, done, np.full(len(ids), turn))
-
-            group_size = settings.decoding.group_size
-            completions, played = play(grader.dialogue, grader.stopping, draw, prompts, rows, group_size)
+            draw = functools.partial(self.step.sample_turn, settings, frozen, state, done * ids.shape[1])
+            places = {m: f"{self.seeds[m]} {np.asarray(state.step)[m]} {rounds_done}" for m in members}
+            seeds = {m: [f"{place} {group}" for group in range(ids.shape[1])] for m, place in places.items()}
+            with jax.profiler.TraceAnnotation("rlx/sample"):
+                prompts, completions, played = play(
+                    grader.dialogue, draw, prompts, rows, seeds, settings.decoding.group_size
+                )
             if "hindsight" in self.settings[0].recipe.needs:
                 by_member = [played.get(m, played[members[0]]) for m in range(len(ids))]
                 hindsight = self._hindsight(grader.dialogue, by_member)
@@ -156,8 +157,7 @@ class OnlineLearner(ModelLearner):
         """Encode the prompts in hindsight, `[members, B, G, P]`. One that overflows the context loses its beginning."""
         room = self.step.updater.network.architecture.context - dialogue.max_tokens
         limit = min(self.prompts.longest + dialogue.hindsight_tokens, room)
-        texts = [dialogue.prompt_in_hindsight(episode) for episodes in by_member for episode in episodes]
-        rows = [ids[-limit:] for ids in dialogue.tokenizer.encode(texts)]
+        rows = [ids[-limit:] for episodes in by_member for ids in dialogue.hindsight_ids(episodes)]
         shape = (len(by_member), -1, self.settings[0].decoding.group_size, max(limit, 2))
         return Prompts(*(x.reshape(shape) for x in Prompts.pad(rows, limit)))
 

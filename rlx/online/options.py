@@ -51,7 +51,7 @@ def online_defaults(recipe: Recipe, inputs: ModelInputs) -> list[Values]:
     assert task is not None
     check_parts(recipe)
     require_known(recipe.defaults or {}, OnlineOptions)
-    usual = {"warm_start_steps": WARM_START_STEPS, "reward": list(task.rewards), "minibatches": 1, "epochs": 1}
+    usual = {"warm_start_steps": WARM_START_STEPS, "reward": list(task.rewards) or None, "minibatches": 1, "epochs": 1}
     chosen = {**usual, **(_BUILT_IN if model.is_built_in else _PRETRAINED), **(recipe.defaults or {}), **inputs.suited}
     if "reward" in given and _reward_names(given["reward"]) != _reward_names(chosen["reward"]):
         # The weights and gates were meant for the task's own rewards.
@@ -68,7 +68,7 @@ def online_defaults(recipe: Recipe, inputs: ModelInputs) -> list[Values]:
 
 
 def _reward_names(rewards: Any) -> list[str]:
-    return [reward if isinstance(reward, str) else function_name(reward) for reward in as_list(rewards)]
+    return [reward if isinstance(reward, str) else function_name(reward) for reward in as_list(rewards) or ()]
 
 
 def check_online_options(options: OnlineOptions, recipe: Recipe, inputs: ModelInputs) -> None:
@@ -80,7 +80,9 @@ def check_online_options(options: OnlineOptions, recipe: Recipe, inputs: ModelIn
     if ("values" in recipe.needs) != (recipe.critic is not None):
         raise UserError("a recipe has a critic if, and only if, its advantages need values: replace both together")
     if recipe.needs & {"turns", "hindsight"} and task.environment is None:
-        raise UserError("this algorithm credits turns, so it needs a task with an environment, such as key-door")
+        raise UserError(
+            "this algorithm credits turns, so it needs tools, or a task with an environment such as key-door"
+        )
     if "step rewards" in recipe.needs and task.environment is not None:
         raise UserError("--supervision process is for tasks of one turn, and this task has an environment")
     if ("step rewards" in recipe.needs) != (options.step_reward is not None):

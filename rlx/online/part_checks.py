@@ -20,6 +20,7 @@ from rlx.online.learner import OnlineLearner
 from rlx.online.recipe import NEEDS, Estimate, Estimator, Keep, LossTerm, Models, Recipe, Shaping, Sizes, Tokens
 from rlx.online.step import as_arrays
 from rlx.rollout.rollout import Rollout
+from rlx.tasks.tool_calls import FAULTS
 
 
 def check_parts(recipe: Recipe) -> None:
@@ -151,6 +152,9 @@ def _rollout(learner: OnlineLearner, axes: _Axes) -> Rollout:
         turns=None if grader.dialogue is None else ids,
         hindsight=prompts(*shape[:2]) if "hindsight" in learner.settings[0].recipe.needs else None,
         has_cut_turn=None if grader.dialogue is None else mask[..., 0],
+        tool_calls=jnp.zeros((*shape[:2], 1 + len(FAULTS)), int)
+        if grader.dialogue and grader.dialogue.has_tools
+        else None,
     )
 
 

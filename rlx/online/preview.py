@@ -1,5 +1,7 @@
 """Show in a dry run what online RL would see: its counts, its first prompt and its rewards."""
 
+import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,10 +12,11 @@ from rlx.data.prompts import PromptSet
 from rlx.data.rows import row_location
 from rlx.io.console import excerpt, printable
 from rlx.online.options import OnlineOptions
-from rlx.rollout.episodes import Dialogue
+from rlx.rollout.dialogue import Dialogue
 from rlx.rollout.problem import Problem
 
-_ROWS = 3
+_ROWS, _DEMONSTRATIONS = 3, 8
+_MADE_UP = {"string": "1", "integer": 1, "number": 1, "boolean": False, "array": [], "object": {}}
 _UNRELATED = "I do not know."
 
 
@@ -24,8 +27,10 @@ def preview_problem(problem: Problem, options: OnlineOptions) -> Iterator[Any]:
     lines = [f"{name}: {facts['rows']} prompts, and {facts['too_long']} too long" for name, facts in sets.items()]
     plan = f"{options.steps} steps of {options.prompts_per_step} prompts x {options.group_size} completions"
     yield "\n".join([*lines, f"{plan}: {drawn / len(problem.train):.3g} passes over the training prompts"])
-    yield _first_prompt(problem.train)
-    yield _episode(problem, problem.grader.dialogue) if problem.grader.dialogue else _reward_table(problem)
+    if problem.grader.dialogue:
+        yield from _episode(problem, problem.grader.dialogue)
+    else:
+        yield from (_first_prompt(problem.train), _reward_table(problem))
 
 
 def _first_prompt(prompts: PromptSet) -> str:
@@ -54,15 +59,37 @@ def _reward_table(problem: Problem) -> Table:
     return table
 
 
-def _episode(problem: Problem, dialogue: Dialogue) -> Table:
-    """Play a demonstration if the task has them, and otherwise one made-up action."""
-    row, demonstrate = problem.train.rows[0], problem.task.demonstrate
-    episode = dialogue.replay(row, demonstrate(row, np.random.default_rng(0)) if demonstrate else [_UNRELATED])
-    rewards = problem.grader.rewards
-    (scores,) = rewards.score([{**row, **episode.columns}], [row_location(row)], [episode.text], [episode.tokens])
-    table = Table("made-up action", "observation", "reward", box=None, pad_edge=False)
-    for turn in episode.turns:
-        table.add_row(excerpt(repr(turn.action)), excerpt(repr(turn.observation)), f"{turn.reward:g}")
+def _episode(problem: Problem, dialogue: Dialogue) -> Iterator[Any]:
+    """Play the longest of a few demonstrations, or else made-up actions, and show which tokens are trained on."""
+    rows, demonstrate, rng = problem.train.rows[:_DEMONSTRATIONS], problem.task.demonstrate, np.random.default_rng(0)
+    scripts = [demonstrate(row, rng) for row in rows] if demonstrate else []
+    if dialogue.has_tools and all(isinstance(script, str) for script in scripts):
+        scripts = [[*map(_made_up_call, rows[0]["tools"][:1]), scripts[0] if scripts else _UNRELATED]]
+    scripts = scripts or [[_UNRELATED]]
+    episodes = dialogue.replay(rows[: len(scripts)], scripts, list(map(str, range(len(scripts)))))
+    episode = max(episodes, key=lambda each: (not each.truncated, len(each.turns)))
+
+    (prompt,) = dialogue.prompt_ids([episode])
+    lines = [f"a made-up episode as the model reads it (the longest prompt may have {problem.train.longest} tokens):"]
+    marked = zip([*prompt, *episode.tokens], [0] * len(prompt) + episode.turn_of_token, strict=True)
+    for turn, run in itertools.groupby(marked, operator.itemgetter(1)):
+        ids = [token for token, _ in run]
+        lines += [f"--- {len(ids)} tokens, {f'turn {turn}, trained on' if turn else 'not trained on'}"]
+        lines += [dialogue.tokenizer.spell(ids)]
+    yield printable("\n".join(lines + ["--- out of tokens (--max-new-tokens)"] * episode.truncated))
+
+    rewards, row = problem.grader.rewards, {**episode.row, **episode.columns}
+    (scores,) = rewards.score([row], [row_location(episode.row)], [episode.completion], [episode.tokens])
+    table = Table("reward", "of this episode", box=None, pad_edge=False)
     for name, score in zip(rewards.names, scores, strict=True):
-        table.add_row("", printable(name), f"{score:g}")
-    return table
+        table.add_row(printable(name), f"{score:g}")
+    yield table
+
+
+def _made_up_call(schema: dict[str, Any]) -> dict[str, Any]:
+    tool = schema["function"]
+    needed = ((name, tool["parameters"]["properties"][name]) for name in tool["parameters"].get("required", ()))
+    return {
+        "name": tool["name"],
+        "arguments": {k: x.get("enum", [_MADE_UP.get(str(x.get("type")))])[0] for k, x in needed},
+    }

@@ -71,7 +71,7 @@ class Step:
         self.updater, self.grader = updater, grader
         self.start: Callable[..., Any] = devices.compile_step(self._start, donate=1)
         self.sample: Callable[..., Any] = devices.compile_step(self._sample)
-        self.sample_turn: Callable[..., Any] = devices.compile_step(self._sample_turn)
+        self.sample_turn: Callable[..., Any] = devices.compile_step(self._sample_turn, donate=4)
         self.collect: Callable[..., Any] = devices.compile_step(self._collect)
         self.learn: Callable[..., Any] = devices.compile_step(self._learn, donate=2)
         self.repeat: Callable[..., Any] = devices.compile_step(self._repeat, donate=2)
@@ -100,12 +100,11 @@ class Step:
         return generate(model, prompts, _step_keys(state)[0], settings.decoding, self.grader.stopping, first)
 
     def _sample_turn(
-        self, settings: Settings, frozen: Frozen, state: State, histories: Prompts, rounds_done: Any, turn: Any
-    ) -> Completions:
+        self, settings: Settings, frozen: Frozen, state: State, first: Any, context: Any, given: Any
+    ) -> Any:
         assert self.grader.dialogue is not None
-        model, first = self.over(frozen).network.bind(state.params), rounds_done * len(histories.tokens)
-        drawing = (_step_keys(state)[0], settings.decoding, self.grader.stopping, first, turn)
-        return sample_turn(self.grader.dialogue, model, histories, *drawing)
+        model, key = self.over(frozen).network.bind(state.params), _step_keys(state)[0]
+        return sample_turn(self.grader.dialogue, model, context, given, key, settings.decoding, first)
 
     def _collect(self, settings: Settings, pool: Pool | None, new: Round) -> Pool:
         rewards, raw, keep = self.grader.rewards, new.scores.rewards, settings.recipe.keep

@@ -92,20 +92,33 @@ def axis_size() -> int:
 
 
 def map_rows(function: Callable[[PyTree], PyTree], batch: PyTree) -> PyTree:
-    """Return `function(batch)`, for a function that treats each row of the leading axis alone.
+    """Return `function(batch)`, for a function that treats each row of the leading axis alone."""
+    return gather_rows(function(my_rows(batch)), len(jax.tree.leaves(batch)[0]))
 
-    Each device takes as many rows, and rows of zeros fill in where they do not divide.
-    """
-    rows, size = len(jax.tree.leaves(batch)[0]), axis_size()
-    if size == 1:
-        return function(batch)
+
+def my_rows(batch: PyTree) -> PyTree:
+    """Take this device's rows. Each device takes as many, and rows of zeros fill in where they do not divide."""
+    size = axis_size()
 
     def mine(x: jax.Array) -> jax.Array:
-        padded = jnp.pad(x, [(0, -rows % size)] + [(0, 0)] * (x.ndim - 1))
+        padded = jnp.pad(x, [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1))
         return padded.reshape(size, -1, *x.shape[1:])[jax.lax.axis_index(DEVICES)]
 
-    results = jax.lax.all_gather(function(jax.tree.map(mine, batch)), DEVICES, tiled=True)
-    return jax.tree.map(lambda x: x[:rows], results)
+    return batch if size == 1 else jax.tree.map(mine, batch)
+
+
+def gather_rows(mine: PyTree, rows: int) -> PyTree:
+    """Join every device's results for `my_rows` of a batch of `rows`."""
+    return mine if axis_size() == 1 else jax.tree.map(lambda x: x[:rows], jax.lax.all_gather(mine, DEVICES, tiled=True))
+
+
+def leave_on_device(tree: PyTree) -> PyTree:
+    """Wrap a result that differs by device, so that each gets its own back when a later step calls `pick_up`."""
+    return jax.tree.map(lambda x: Sharded(x, None if axis_size() == 1 else ()), tree)
+
+
+def pick_up(tree: PyTree) -> PyTree:
+    return shards.map_sharded(lambda x: x.array, tree)
 
 
 def my_share(costs: jax.Array) -> jax.Array:

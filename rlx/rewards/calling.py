@@ -2,8 +2,6 @@
 
 import asyncio
 import concurrent.futures
-import concurrent.futures.thread
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -17,12 +15,12 @@ from typing import Any
 from rlx.config.schema import function_name
 from rlx.io.console import warn
 from rlx.parallel.signals import wait_for
+from rlx.parallel.threads import do_not_wait_at_exit, event_loop, in_thread
 from rlx.rewards.keywords import RewardFunction
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0  # Seconds before a retry.
 _LONGEST_REASON = 300
 _PLACES_SHOWN = 8
-_starting_loop = threading.Lock()
 
 
 class Fault(Exception):
@@ -58,7 +56,7 @@ class Caller:
                 wait_for(None, run)
         except KeyboardInterrupt:
             given_up.set_result(None)
-            _do_not_wait_at_exit()
+            do_not_wait_at_exit()
             raise
         return running
 
@@ -89,7 +87,7 @@ class Caller:
         call = functools.partial(_invoke, function, keywords)
         result = call() if self.timeout is None else self._wait(in_thread(call), start)
         if inspect.isawaitable(result):
-            return self._wait(asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop()), start)
+            return self._wait(asyncio.run_coroutine_threadsafe(_awaited(result), event_loop()), start)
         return result
 
     def _wait(self, call: concurrent.futures.Future[Any], start: float) -> Any:
@@ -102,7 +100,7 @@ class Caller:
             raise Fault("was cancelled") from None
         except (TimeoutError, KeyboardInterrupt) as error:
             call.cancel()  # This ends a coroutine. A thread cannot be ended, and is left behind.
-            _do_not_wait_at_exit()
+            do_not_wait_at_exit()
             if isinstance(error, KeyboardInterrupt):
                 raise
             raise Fault(f"took longer than --reward-timeout {self.timeout:g}") from None
@@ -112,21 +110,6 @@ def is_async(function: Any) -> bool:
     if isinstance(function, functools.partial):
         return is_async(function.func)
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
-
-
-def in_thread(work: Callable[[], Any]) -> concurrent.futures.Future[Any]:
-    """Run `work` in a thread that, unlike an executor's, does not keep the process from exiting."""
-    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="rlx-reward", daemon=True).start()
-    return future
 
 
 def _invoke(function: RewardFunction, keywords: dict[str, Any]) -> Any:
@@ -160,33 +143,6 @@ def _raised(error: BaseException) -> Fault:
     if "main thread" in reason:
         reason += " (async functions, and all under --reward-timeout, run in another)"
     return Fault(text, None if "Timeout" in type(error).__name__ else text, reason)
-
-
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """Return the process's one event loop. A client that a reward keeps is bound to the loop that it first met."""
-    with _starting_loop:
-        return _start_loop()
-
-
-@functools.cache
-def _start_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-
-    def run() -> None:
-        while True:
-            with contextlib.suppress(SystemExit, KeyboardInterrupt):  # From a task, whose awaiter gets it too.
-                loop.run_forever()
-
-    in_thread(run)
-    return loop
-
-
-def _do_not_wait_at_exit() -> None:
-    """Keep Python from joining an abandoned call's thread pools at exit. It has no public way to do so."""
-    joined: Any = concurrent.futures.thread._threads_queues
-    for reference in joined.keyrefs():
-        if (thread := reference()) and thread.daemon:  # As are all that a daemon thread starts.
-            joined.pop(thread, None)
 
 
 def blame_row(fault: Fault, places: Sequence[str], call: Callable[[range], object]) -> str:

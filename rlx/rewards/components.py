@@ -77,7 +77,7 @@ class Rewards:
         self,
         rows: Sequence[Row],
         places: Sequence[str],
-        texts: Sequence[str],
+        texts: Sequence[Any],
         token_ids: Sequence[list[int]],
         state: TrainerState | None = None,
     ) -> np.ndarray:

@@ -5,6 +5,8 @@ NaN where it does not apply. The lists are copies, so it may change them.
 
 - `prompts`: N texts, or N lists of chat messages. A prompt is repeated for each completion of its group.
 - `completions`: N texts. Where the prompt is a list of messages, a completion is a list of one assistant message.
+  With tools it is all the messages of the episode, and ends with the assistant's last.
+- `environments`: with an environment factory, each episode's instance.
 - `completion_ids`: N lists of token ids, without padding.
 - `rendered_prompts`: N texts as the model reads them, with the templates applied.
 - Any other column of the data: N values. With an environment, `actions`, `observations` and `turn_rewards` are each N
@@ -52,7 +54,7 @@ class RewardInputs:
 
     rows: Sequence[Row]
     places: Sequence[str]
-    texts: Sequence[str]
+    texts: Sequence[Any]  # With tools, each is a list of messages.
     token_ids: Sequence[list[int]]
     state: TrainerState
     render: Render | None = None
@@ -70,10 +72,7 @@ class RewardInputs:
         }
         keywords["prompts"] = [row["prompt"] for row in rows]
         keywords["completion_ids"] = [self.token_ids[at] for at in part]
-        keywords["completions"] = [
-            self.texts[at] if isinstance(row["prompt"], str) else [{"role": "assistant", "content": self.texts[at]}]
-            for at, row in zip(part, rows, strict=True)
-        ]
+        keywords["completions"] = [_completion(self.rows[at], self.texts[at]) for at in part]
         keywords |= {"trainer_state": self.state, "log_metric": _log_metric, "log_extra": _log_extra}
         if ON_REQUEST in parameters:
             keywords[ON_REQUEST] = list(map(self.render or _unrendered, rows))
@@ -94,6 +93,11 @@ class _ColumnView(Sequence[Any]):
         if isinstance(at, slice):
             return [_copied(row.get(self.name)) for row in self.rows[at]]
         return _copied(self.rows[at].get(self.name))
+
+
+def _completion(row: Row, said: Any) -> Any:
+    is_as_given = isinstance(row["prompt"], str) or not isinstance(said, str)
+    return said if is_as_given else [{"role": "assistant", "content": said}]
 
 
 def _unrendered(row: Row) -> str:

@@ -15,7 +15,7 @@ _Reward = Annotated[Any, BeforeValidator(path_as_text)]
 
 class CodeOptions(Options):
     run_code: Annotated[bool, _FOLLOWS_REWARD, MAY_CHANGE] = False
-    """Let the reward passes_tests run the model's programs, in a sandbox that needs bubblewrap."""
+    """Let the reward passes_tests or the tool python run the model's programs, in a sandbox that needs bubblewrap."""
     run_code_unconfined: bool = False
     """Run the model's programs with no sandbox: they can read and delete your files, and use the network."""
     code_seconds: PositiveFloat = 5
@@ -56,4 +56,7 @@ class CompositionOptions(RewardOptions):
 def build_composition(options: CompositionOptions, rewards: Rewards) -> Composition:
     if options.gate_cap and not options.gate:
         raise UserError("--gate-cap needs a --gate")
-    return Composition.of(rewards, options.reward_weights, options.gate, options.condition, options.gate_cap)
+    weights = options.reward_weights
+    if weights and len(weights) < len(rewards.names) and getattr(rewards.functions[-1], "is_from_environment", False):
+        weights = [*weights, 1.0]  # As in TRL, an environment's own reward needs no weight.
+    return Composition.of(rewards, weights, options.gate, options.condition, options.gate_cap)

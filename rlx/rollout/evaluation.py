@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from rlx.data.prompts import PromptSet
-from rlx.data.rows import Row
+from rlx.data.rows import Row, prompt_key
 from rlx.generation.decoding import Decoding
-from rlx.generation.engine import Completions, generate
+from rlx.generation.engine import generate
 from rlx.models.base import Prompts
 from rlx.models.network import Network, Params
 from rlx.parallel import devices
@@ -42,14 +42,15 @@ class Evaluator:
     ) -> None:
         self._network, self._grader, self._prompts = network, grader, prompts
         self._samples, self._new_tokens = samples, new_tokens
-        self._results = Results(grader.rewards, grader.diversity, samples, grader.dialogue is not None, best_of)
+        has_turns, has_tools = grader.dialogue is not None, bool(grader.dialogue and grader.dialogue.has_tools)
+        self._results = Results(grader.rewards, grader.diversity, samples, has_turns, best_of, has_tools)
         self.names = self._results.names
-        cache_bytes = network.architecture.cache_bytes(*grader.cached_lengths(prompts.longest, new_tokens), samples + 1)
+        cache_bytes = network.architecture.cache_bytes(prompts.longest, new_tokens, samples + 1)
         fit = max(1, min(devices.activation_budget() // (2 * cache_bytes), _MAX_ROWS // (samples + 1)))
         batches = -(-len(prompts) // fit)
         self._batch_size = -(-len(prompts) // batches)
         self.cache_bytes = self._batch_size * cache_bytes
-        self._draw = devices.compile_step(self._draw_batch)
+        self._draw = devices.compile_step(self._draw_batch, donate=5)
 
     def __call__(
         self,
@@ -71,39 +72,37 @@ class Evaluator:
             ids = np.minimum(first + np.arange(self._batch_size), count - 1)
             batch = self._prompts.encode(np.tile(ids, (len(seeds), 1)))
             draw = functools.partial(self._draw, params, base, decoding, np.array(seeds), np.full(len(seeds), first))
-            drawn, played = self._sample(draw, batch, dict.fromkeys(members, rows))
+            drawn, played = self._sample(draw, batch, rows, members)
             for index, results in graded.items():
                 mine = jax.tree.map(operator.itemgetter(slice(len(rows))), devices.member(drawn, index))
                 scores, texts = self._grader.on_host(rows, mine, state=members[index], episodes=played.get(index))
                 turns = None if mine.turns is None else mine.turns.max(-1)
                 table = np.array(texts, object).reshape(len(rows), -1)
-                lengths = mine.mask.sum(-1)
-                results.append(Graded(scores.rewards, table, lengths, mine.truncated, turns, mine.has_cut_turn))
+                about = (mine.mask.sum(-1), mine.truncated, turns, mine.has_cut_turn, mine.tool_calls)
+                results.append(Graded(scores.rewards, table, *about))
         whole = {n: jax.tree.map(lambda *parts: np.concatenate(parts), *batches) for n, batches in graded.items()}
         return [
             self._results(self._prompts.rows, x, compositions[n] if compositions else None) for n, x in whole.items()
         ]
 
-    def _sample(self, draw: Callable[..., Completions], batch: Prompts, rows: Mapping[int, Sequence[Row]]) -> Any:
+    def _sample(self, draw: Callable[..., Any], batch: Prompts, rows: Sequence[Row], members: Collection[int]) -> Any:
         if (dialogue := self._grader.dialogue) is None:
-            return draw(batch, None), {}
-
-        def draw_turn(histories: Prompts, turn: int) -> Completions:
-            return draw(histories, np.full(len(batch.tokens), turn))
-
-        return play(dialogue, self._grader.stopping, draw_turn, batch, rows, self._samples + 1)
+            return draw(None, batch), {}
+        # An environment draws the same problem for a held-out row in every run.
+        seeds = [f"held-out {prompt_key(row)}" for row in rows]
+        by_member = (dict.fromkeys(members, rows), dict.fromkeys(members, seeds))
+        return play(dialogue, draw, batch, *by_member, self._samples + 1)[1:]
 
     def _draw_batch(
-        self, params: Params, base: Params | None, decoding: Decoding, seed: Any, first: Any, batch: Prompts, turn: Any
-    ) -> Completions:
+        self, params: Params, base: Params | None, decoding: Decoding, seed: Any, first: Any, context: Any, given: Any
+    ) -> Any:
         model, stopping, group = self._network.over(base).bind(params), self._grader.stopping, self._samples + 1
         key = jax.random.fold_in(jax.random.PRNGKey(seed), _EVALUATION_STREAM)
         temperatures = jnp.append(jnp.full(self._samples, decoding.temperature), 0.0)
         decoding = Decoding(temperatures, decoding.top_p, group, self._new_tokens)
         if self._grader.dialogue is None:
-            return generate(model, batch, key, decoding, stopping, first)
-        decoding = decoding.replace(temperature=jnp.tile(temperatures, self._batch_size)[:, None])
-        return sample_turn(self._grader.dialogue, model, batch, key, decoding, stopping, first * group, turn)
+            return generate(model, given, key, decoding, stopping, first)
+        return sample_turn(self._grader.dialogue, model, context, given, key, decoding, first)
 
 
 class NamedEvaluators:

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlx.data.prompts import padded_length
 from rlx.data.rows import Row, row_location
 from rlx.generation.engine import Completions
 from rlx.generation.stopping import Stopping
@@ -19,7 +18,7 @@ from rlx.rewards.components import Rewards
 from rlx.rewards.keywords import TrainerState
 from rlx.rewards.signatures import KINDS
 from rlx.rewards.verifier import END, Verifier
-from rlx.rollout.episodes import SMALLEST_BUCKET, Dialogue
+from rlx.rollout.dialogue import Dialogue
 from rlx.rollout.results import Diversity
 from rlx.tasks.environment import Episode
 
@@ -51,12 +50,6 @@ class Grader:
             and not self.stopping.strings
         )
 
-    def cached_lengths(self, prompt_tokens: int, new_tokens: int) -> tuple[int, int]:
-        """Count the tokens that a group shares as it is sampled, and those of each completion. Episodes share none."""
-        if self.dialogue is None:
-            return prompt_tokens, new_tokens
-        return 0, padded_length(prompt_tokens + new_tokens, SMALLEST_BUCKET) + self.dialogue.max_turn_tokens
-
     def on_host(
         self,
         rows: list[Row],
@@ -69,12 +62,14 @@ class Grader:
         batch, group, length = completions.tokens.shape
         ids, each = _ids(completions), [row for row in rows for _ in range(group)]
         places = list(map(row_location, each))
+        said: Sequence[Any]
         if episodes is None:
-            texts = self.texts(completions)
+            said = texts = self.texts(completions)
         else:
-            texts, each = [one.text for one in episodes], [{**one.row, **one.columns} for one in episodes]
+            said, texts = [one.completion for one in episodes], [one.text for one in episodes]
+            each = [{**one.row, **one.columns} for one in episodes]
         # In one process only: a reward may cost money, and may not give the same answer twice.
-        rewards = hosts.on_writer(lambda: self.rewards.score(each, places, texts, ids, state).tolist())
+        rewards = hosts.on_writer(lambda: self.rewards.score(each, places, said, ids, state).tolist())
         scores = Scores(np.array(rewards, np.float32).reshape(batch, group, -1))
         if steps and self.rewards.step_function is not None:
             by_token = np.full((len(ids), length), np.nan, np.float32)

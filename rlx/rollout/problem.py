@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
 import optax
+from pydantic import PositiveFloat
 
-from rlx.config.schema import Follows, Idle, Options, Size, Text, flag, function_name
-from rlx.data.held_out import Past, PromptRecord, row_keys
+from rlx.config.schema import MAY_CHANGE, Count, Follows, Idle, OneOrMore, Options, Size, Text, flag, function_name
+from rlx.data.held_out import Past, PromptRecord
 from rlx.data.overlap import count_trained_on, first_prompts, keep_apart
 from rlx.data.prompts import PromptSet
 from rlx.data.rows import Row, hash_rows, prompt_key
-from rlx.data.sources import ColumnOptions, HeldOutOptions, SourceOptions, eval_sets, load_rows
+from rlx.data.sources import ColumnOptions, HeldOutOptions, SourceOptions, eval_sets
 from rlx.errors import UserError
 from rlx.generation.options import Generation, GenerationOptions
 from rlx.io.console import Display
@@ -21,14 +22,16 @@ from rlx.rewards import signatures
 from rlx.rewards.checks import check_rows
 from rlx.rewards.components import Rewards
 from rlx.rewards.options import RewardOptions
-from rlx.rollout.episodes import Dialogue
+from rlx.rollout.dialogue import Dialogue
 from rlx.rollout.grading import Grader
 from rlx.rollout.results import Diversity
-from rlx.tasks.environment import Episode
-from rlx.tasks.load import evaluation_rows
+from rlx.tasks.environment import Episode, TextEnvironments
+from rlx.tasks.load import evaluation_rows, load_task_rows, problem_keys
 from rlx.tasks.task import Task
+from rlx.tasks.tools import Tools
 from rlx.training.method import Inputs
 
+_TRIAL_RESETS = 16
 _BEYOND_EPISODE = Idle(
     lambda run: (run["max_turn_tokens"] or 0) > run["max_new_tokens"],
     "beyond --max-new-tokens, which bounds the episode: raise that too",
@@ -41,14 +44,27 @@ _NO_HINDSIGHT = Idle(
 
 class EpisodeOptions(Options):
     max_turns: Annotated[Size | None, Follows("task options")] = None
-    """With an environment, the most turns in an episode. Default: the task's, else 10."""
+    """With an environment, the most turns in an episode. Default: the task's, else 10, or with tools no limit."""
     max_turn_tokens: Annotated[Size | None, Follows("task options"), _BEYOND_EPISODE] = None
-    """The most tokens in one turn, while --max-new-tokens bounds the episode. Default: the task's, else 32."""
+    """The most tokens in one turn of an episode. Default: the task's, else 32, or with tools --max-new-tokens."""
     hindsight_template: Annotated[Text | None, Follows("task"), _NO_HINDSIGHT] = None
     """The {prompt} with the episode's last observation as {outcome}, for credit in hindsight and a warm start."""
 
 
-class ScoringOptions(SourceOptions, EpisodeOptions, ColumnOptions, RewardOptions, GenerationOptions):
+class ToolOptions(Options):
+    tools: Annotated[list[Any] | None, OneOrMore, Follows("task")] = None
+    """Functions that the model may call: calculator, python, or FILE.py:FUNC with type hints and a docstring."""
+    environment_factory: Annotated[Any, Follows("task")] = None
+    """FILE.py:CLASS of an environment as TRL has them, whose methods are tools. It needs no --data."""
+    max_tool_calling_iterations: Annotated[Count | None, Follows("task")] = None
+    """The most turns whose calls are made. One more turn follows them. Default: no limit but --max-new-tokens."""
+    tool_timeout: Annotated[PositiveFloat | None, Follows("task"), MAY_CHANGE] = None
+    """The seconds that the calls of one turn may take. The result of a late call is an error. Default: 30."""
+    concurrent_tools: Annotated[bool | None, Follows("task"), MAY_CHANGE] = None
+    """Make a batch's calls at once, in threads. Otherwise they run in turn, with no time limit. Default: at once."""
+
+
+class ScoringOptions(SourceOptions, EpisodeOptions, ToolOptions, ColumnOptions, RewardOptions, GenerationOptions):
     """The options of sampling answers to a task and grading them."""
 
     diversity: Annotated[Literal["text", "equations", "syntax"] | None, Follows("task")] = None
@@ -86,18 +102,33 @@ class Problem:
     record: PromptRecord
 
 
-def build_grader(options: ScoringOptions, generation: Generation, task: Task, rewards: Rewards) -> Grader:
-    tokenizer, dialogue = generation.model.tokenizer, None
+def build_dialogue(options: ScoringOptions, generation: Generation, task: Task) -> Dialogue | None:
     if task.environment is None:
         for name in (name for name in EpisodeOptions.model_fields if getattr(options, name) is not None):
-            raise UserError(f"{flag(name)} needs a task with an environment, such as key-door")
-    else:
-        assert options.max_turns and options.max_turn_tokens and options.hindsight_template  # The task has defaults.
-        if "{prompt}" not in options.hindsight_template:
-            raise UserError("--hindsight-template must hold {prompt}")
-        limit = generation.decoding.max_new_tokens
-        limits = (options.max_turns, min(options.max_turn_tokens, limit), limit)
-        dialogue = Dialogue(task.environment, tokenizer, generation.form, *limits, options.hindsight_template)
+            raise UserError(f"{flag(name)} needs tools, or a task with an environment such as key-door")
+        return None
+    assert options.hindsight_template  # The task has a default.
+    if "{prompt}" not in options.hindsight_template:
+        raise UserError("--hindsight-template must hold {prompt}")
+    limit, iterations = generation.decoding.max_new_tokens, options.max_tool_calling_iterations
+    turns = min(options.max_turns or limit, limit if iterations is None else iterations + 1)
+    dialogue = Dialogue(
+        task.environment if isinstance(task.environment, Tools) else TextEnvironments(task.environment),
+        generation.model.tokenizer,
+        generation.form,
+        generation.stopping,
+        max_turns=turns,
+        max_turn_tokens=min(options.max_turn_tokens or limit, limit),
+        max_tokens=limit,
+        hindsight_template=options.hindsight_template,
+    )
+    if dialogue.has_tools:
+        _ = dialogue.read_message  # Now, since it refuses a template whose calls cannot be read.
+    return dialogue
+
+
+def build_grader(options: ScoringOptions, generation: Generation, task: Task, rewards: Rewards) -> Grader:
+    tokenizer, dialogue = generation.model.tokenizer, build_dialogue(options, generation, task)
     kind = options.diversity or signatures.kind_for(rewards.correct_name)
     # A task's count is of the texts that its own reward passes.
     is_counted = kind == "text" and rewards.correct_name in map(function_name, task.rewards[:1])
@@ -108,8 +139,25 @@ def build_grader(options: ScoringOptions, generation: Generation, task: Task, re
 
 def check_task_rows(grader: Grader, rows: Sequence[Row], source: str, display: Display, is_stored: bool) -> None:
     """Check that the rewards can grade the rows, to which an episode adds its own columns."""
-    with_episode = grader.dialogue and [{**rows[0], **Episode(rows[0]).columns}, *rows[1:]]
+    with_episode = grader.dialogue and [{**rows[0], **Episode(rows[0], grader.dialogue.has_tools).columns}, *rows[1:]]
     check_rows(grader.rewards, with_episode or rows, source, display, is_stored)
+
+
+def build_prompts(
+    generation: Generation, grader: Grader, rows: Sequence[Row], limit: int | None, kind: str, display: Display
+) -> PromptSet:
+    """Tokenise a task's prompts, with any tools' schemas, and with room for what an environment's reset adds."""
+    if grader.dialogue is None or not isinstance(tools := grader.dialogue.environments, Tools):
+        return generation.prompts(rows, limit, kind, display)
+    prompts = generation.prompts(list(map(tools.with_schemas, rows)), limit, kind, display)
+    if tools.environment_factory is not None:
+        tried, added = prompts.draw(0, 0, _TRIAL_RESETS), []
+        for index, before in zip(tried, prompts.encode(tried).mask.sum(-1).tolist(), strict=True):
+            (ids,) = grader.dialogue.prompt_ids(grader.dialogue.start([prompts.rows[index]], [f"trial {len(added)}"]))
+            added.append(len(ids) - before)
+        prompts.longest = min(prompts.longest + 2 * max(added), generation.room)
+        prompts.mean_length += sum(added) / len(added)
+    return prompts
 
 
 def build_problem(options: ProblemOptions, inputs: ModelInputs) -> Problem:
@@ -127,13 +175,13 @@ def _build_problem(options: ProblemOptions, inputs: ModelInputs) -> Problem:
     evaluation_rows(task, options.eval_split)
     sources = eval_sets(options.eval_data) or {"": options.data or "the task"}
     sets = {  # The task holds the first set already.
-        name: load_rows(source, options, display) if number else task.held_out
+        name: load_task_rows(source, options, bool(options.environment_factory), display) if number else task.held_out
         for number, (name, source) in enumerate(sources.items())
     }
-    prompt_keys = functools.partial(row_keys, has_environment=task.environment is not None)
+    prompt_keys = functools.partial(problem_keys, task.environment)
     rows, sets, test, record = keep_apart(task.train, sets, task.test, prompt_keys, past, display)
     check_task_rows(grader, rows, options.data or "the task", display, past.keeps_first_split)
-    train = generation.prompts(rows, options.max_prompt_tokens, "training", display)
+    train = build_prompts(generation, grader, rows, options.max_prompt_tokens, "training", display)
     if options.eval_split == "test":
         sources, sets = {"": options.test_data or "the task"}, {"": test}
     held_out = {}
@@ -141,7 +189,7 @@ def _build_problem(options: ProblemOptions, inputs: ModelInputs) -> Problem:
         check_task_rows(grader, rows, sources[name], display, past.keeps_first_split)
         kind = f"held-out {name}" if len(sets) > 1 else "held-out"
         rows = first_prompts(rows, list(map(prompt_key, rows)), options.eval_prompts, kind, display)
-        held_out[name] = generation.prompts(rows, options.max_prompt_tokens, kind, display)
+        held_out[name] = build_prompts(generation, grader, rows, options.max_prompt_tokens, kind, display)
 
     described = {name: _describe(prompts) for name, prompts in held_out.items()}
     data: dict[str, Any] = {"train": _describe(train), "held_out": next(iter(described.values()))}
@@ -149,6 +197,7 @@ def _build_problem(options: ProblemOptions, inputs: ModelInputs) -> Problem:
     scored = [key for each in held_out.values() for key in prompt_keys(each.rows)]
     data["held_out_in_train"] = count_trained_on(scored, record.inherited.trained, display)
     data["repeats_left_out"] = len(task.train) - len(train) - train.skipped
+    data |= {"tools": task.environment.names} if isinstance(task.environment, Tools) else {}
     return Problem(task, generation, grader, train, held_out, data, record)
 
 

@@ -14,7 +14,7 @@ from rlx.data.rows import Row
 from rlx.rewards.components import Rewards
 from rlx.rewards.composition import Composition
 from rlx.rewards.signatures import Signature
-from rlx.rollout.rollout import cut_off
+from rlx.rollout.rollout import cut_off, tool_metrics
 from rlx.runs.record import Evaluation
 from rlx.statistics import standard_error
 
@@ -60,6 +60,7 @@ class Graded(NamedTuple):
     truncated: np.ndarray
     turns: np.ndarray | None
     has_cut_turn: np.ndarray | None = None
+    tool_calls: np.ndarray | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Results:
     samples: int
     has_turns: bool
     best_of: int | None = None
+    has_tools: bool = False
 
     @property
     def ks(self) -> list[int]:
@@ -82,13 +84,15 @@ class Results:
         reward_names = [f"rewards/{name}/{kind}" for name in names for kind in ("mean", "pass_rate")[: len(names)]]
         length_names = ["completions/mean_length", "completions/clipped_ratio"]
         length_names += ["episodes/mean_turns"] if self.has_turns else []
+        length_names += ["tools/call_frequency", "tools/failure_frequency"] if self.has_tools else []
         passes = [f"pass@{k}" for k in (1, *self.ks)]
         return [*passes, "greedy_accuracy", *self.diversity.names, *reward_names, *length_names]
 
     def __call__(self, rows: Sequence[Row], graded: Graded, composition: Composition | None = None) -> Evaluation:
         """Average over distinct prompts, leaving out what was not scored. `composition` adds the total `reward`."""
         rewards, texts, names = graded.rewards, graded.texts, self.rewards.names
-        prompts = np.unique(np.array(row_keys(rows, self.has_turns), np.uint64), return_inverse=True)[1]
+        keys = row_keys(rows, self.has_turns and not self.has_tools)
+        prompts = np.unique(np.array(keys, np.uint64), return_inverse=True)[1]
         count = prompts.max() + 1
         results: dict[str, Any] = {"n": count, "examples": len(rows)} if len(rows) > count else {"n": count}
 
@@ -127,6 +131,7 @@ class Results:
             add(name, is_cut[:, :-1], has_error=False)
         if graded.turns is not None:
             add("episodes/mean_turns", graded.turns[:, :-1])
+        results |= {} if graded.tool_calls is None else tool_metrics(graded.tool_calls[:, :-1])
         samples = [
             {
                 "prompt": rows[index]["prompt"],

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from rlx.models.base import Prompts, Sequences, extents
+from rlx.tasks.tool_calls import FAULTS
 
 
 class Rollout(struct.PyTreeNode):
@@ -35,6 +36,8 @@ class Rollout(struct.PyTreeNode):
         turns: `[B, G, T]`, each action token's turn, from 1, and 0 elsewhere. None without an environment.
         hindsight: prompts `[B, G, P]` that tell each episode's outcome. None unless a part needs "hindsight".
         has_cut_turn: `[B, G]`, true where the length limit of a turn cut an action off. None without an environment.
+        tool_calls: `[B, G, 6]`, the count of an episode's calls, and then of those that raised, named no tool, were
+            malformed, ran out of time and gave too long an output. None without tools.
     """
 
     prompt_ids: jax.Array
@@ -55,6 +58,7 @@ class Rollout(struct.PyTreeNode):
     turns: jax.Array | None = None
     hindsight: Prompts | None = None
     has_cut_turn: jax.Array | None = None
+    tool_calls: jax.Array | None = None
 
     @property
     def sequences(self) -> Sequences:
@@ -123,6 +127,16 @@ def cut_off(truncated: Any, has_cut_turn: Any) -> dict[str, Any]:
     return {"completions/clipped_ratio": truncated | has_cut_turn, **by_limit}
 
 
+def tool_metrics(tool_calls: Any) -> dict[str, Any]:
+    """Return the calls in an episode, and the shares of all calls that went wrong. The first two are TRL's."""
+    if tool_calls is None:
+        return {}
+    means = tool_calls.reshape(-1, tool_calls.shape[-1]).mean(0)
+    shares = means[1:] / (means[0] + (means[0] == 0))
+    by_fault = {f"tools/{fault}_frequency": share for fault, share in zip(FAULTS, shares, strict=True)}
+    return {"tools/call_frequency": means[0], "tools/failure_frequency": shares.sum(), **by_fault}
+
+
 def rollout_metrics(rollout: Rollout) -> dict[str, jax.Array]:
     total, lengths = rollout.total_reward, rollout.lengths
     episode_metrics = {} if rollout.turns is None else {"episodes/mean_turns": rollout.turns.max(-1).mean()}
@@ -138,4 +152,5 @@ def rollout_metrics(rollout: Rollout) -> dict[str, jax.Array]:
         "completions/mean_right_length": masked_mean(lengths, rollout.correct),
         "completions/mean_wrong_length": masked_mean(lengths, ~rollout.correct),
         **{name: flags.mean() for name, flags in cut_off(rollout.truncated, rollout.has_cut_turn).items()},
+        **tool_metrics(rollout.tool_calls),
     }

@@ -25,7 +25,19 @@ WITHHELD_COMMAND = "<command>"
 _ALWAYS_WRITTEN = {"seed", "steps", "eval_every", "checkpoint_every", "keep_checkpoints"}
 _WRITTEN_FOR_MODELS = {"model", "task", "data", "optimizer", "dtype", "microbatches", "gradient_checkpointing"}
 _WRITTEN_FOR_CONTROL = {"env", "eval_episodes", "checkpoint_minutes", "track"}
-_CODE = ("algorithm", "arms", "task", "reward", "step_reward", "optimizer", "model", "labeller", "env", "file")
+_CODE: tuple[str, ...] = (
+    "algorithm",
+    "arms",
+    "task",
+    "reward",
+    "step_reward",
+    "optimizer",
+    "model",
+    "labeller",
+    "env",
+    "file",
+)
+_CODE += ("tools", "environment_factory")
 _PATHS = ("model", "data", "eval_data", "test_data", "principles", "reward", "labeller")
 _PATH = re.compile(r"([\w+-]+=|json_schema:)?(/.*)")
 
@@ -192,4 +204,6 @@ def _leaves(item: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 def _option(key: object, parent: str) -> str:
     """Name the option that a key sets. In a sweep it may be spelt as a flag, begin with an arm's name, or be one."""
+    if parent == "environment_factory":  # The key names an environment.
+        return parent
     return "algorithm" if parent == "arms" else str(key).rpartition(":")[2].lstrip("-").replace("-", "_")

@@ -9,12 +9,14 @@ import numpy as np
 from rlx.data.prompts import PromptSet, padded_length
 from rlx.models.base import Prompts
 from rlx.models.source import ModelSource
-from rlx.rollout.episodes import SMALLEST_BUCKET, Dialogue
+from rlx.rollout.dialogue import Dialogue
 from rlx.rollout.problem import Problem
 from rlx.supervised.batches import Batch
 from rlx.tasks.builtin.common import Demonstrate
 from rlx.tasks.environment import Episode
 from rlx.training.method import Shared
+
+_SMALLEST_BUCKET = 16
 
 
 class _Drawn(NamedTuple):
@@ -56,18 +58,20 @@ class Demonstrations:
         rows, tokenizer = [self.prompts.rows[index] for index in indices], self.model.tokenizer
         answers = [self.demonstrate(row, rng) for row in rows]
         if self.dialogue is not None:
-            return self._from_episodes(self.dialogue, indices, list(map(self.dialogue.replay, rows, answers)))
+            seeds = rng.spawn(1)[0].integers(2**63, size=len(rows)).astype(str).tolist()
+            return self._from_episodes(self.dialogue, self.dialogue.replay(rows, answers, seeds))
         ids = [ids + tokenizer.closing for ids in tokenizer.encode(answers, as_prompt=False)]
         cut_short = [len(row) > self.max_new_tokens for row in ids]
         return _Drawn(self.prompts.encode(indices), ids, [[1] * len(row) for row in ids], cut_short)
 
-    def _from_episodes(self, dialogue: Dialogue, indices: np.ndarray, episodes: list[Episode]) -> _Drawn:
+    def _from_episodes(self, dialogue: Dialogue, episodes: list[Episode]) -> _Drawn:
         """Encode episodes. Every other one is told its outcome, since a small model must learn to read that."""
-        texts = [self.prompts.text(index) for index in indices]
-        texts[::2] = map(dialogue.prompt_in_hindsight, episodes[::2])
+        ids = dialogue.prompt_ids(episodes)
+        if self.model.is_built_in or not dialogue.has_tools:
+            ids[::2] = dialogue.hindsight_ids(episodes[::2])
         room = self.model.architecture.context - self.max_new_tokens
-        ids = [row[-room:] for row in self.model.tokenizer.encode(texts)]
-        prompts = Prompts.pad(ids, min(padded_length(max(map(len, ids)), SMALLEST_BUCKET), room))
+        ids = [row[-room:] for row in ids]
+        prompts = Prompts.pad(ids, min(padded_length(max(map(len, ids)), _SMALLEST_BUCKET), room))
         return _Drawn(prompts, *zip(*((e.tokens, e.turn_of_token, e.truncated) for e in episodes), strict=True))
 
 

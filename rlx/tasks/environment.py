@@ -1,15 +1,16 @@
-"""Episodes in a text environment, and the checks of what a user's environment returns."""
+"""Episodes and their turns, and text environments with the checks of what they return."""
 
 import contextlib
 import copy
 import dataclasses
 import math
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from rlx.data.rows import Row, row_location
 from rlx.errors import UserError
+from rlx.models.chat import Message, Messages
 from rlx.parallel.signals import wait_for
 from rlx.rewards.keywords import pass_or_fail
 
@@ -30,35 +31,82 @@ class Environment(Protocol):
         """Take the text of the model's turn, and return the observation, a finite reward, and whether it is over."""
 
 
+class Action(NamedTuple):
+    """The model's side of a turn."""
+
+    text: str
+    message: Message  # With tools, it has the turn's `tool_calls` and `reasoning_content`.
+    is_whole: bool = True  # False where the episode ran out of tokens in it.
+    is_last: bool = False  # No turn may follow it.
+    is_malformed: bool = False  # It began a call that cannot be read.
+
+
 class Turn(NamedTuple):
     action: str
     observation: str
     reward: float
     done: bool
+    messages: Sequence[Message] = ()  # The assistant's, and then the replies to it.
+    faults: Sequence[str] = ()  # What went wrong in each call of a tool, or "".
 
 
 @dataclasses.dataclass
 class Episode:
     row: Row
-    tokens: list[int] = dataclasses.field(default_factory=list)  # All that follows the prompt.
+    has_tools: bool = False
+    environment: Any = None  # Only the process that plays the episode has it.
+    tokens: list[int] = dataclasses.field(default_factory=list)  # All that follows its group's prompt.
     turn_of_token: list[int] = dataclasses.field(default_factory=list)  # From 1, and 0 for the environment's.
+    own_prompt_tokens: int = 0  # The first `tokens` may end a prompt that differs from the others in its group.
     turns: list[Turn] = dataclasses.field(default_factory=list)
     is_over: bool = False
     truncated: bool = False  # Out of tokens. One that runs out of turns has simply failed.
+    has_cut_turn: bool = False
 
     @property
     def text(self) -> str:
-        return " ".join(f"{turn.action} [{turn.observation}]" for turn in self.turns)
+        shown = ((turn.action, "" if self.has_tools and turn.done else f" [{turn.observation}]") for turn in self.turns)
+        return " ".join(map("".join, shown))
+
+    @property
+    def completion(self) -> str | Messages:
+        """What rewards receive. Messages end with the assistant's, so no tool's output passes for an answer."""
+        if not self.has_tools:
+            return self.text
+        last = self.turns[-1].messages[0] if self.turns else {"role": "assistant", "content": ""}
+        return [*(message for turn in self.turns[:-1] for message in turn.messages), last]
 
     @property
     def columns(self) -> dict[str, Any]:
         """The columns that reward functions receive besides the row's."""
+        if self.has_tools:
+            return {"environments": self.environment}
         return {
             "actions": [turn.action for turn in self.turns],
             "observations": [turn.observation for turn in self.turns],
             "turn_rewards": [turn.reward for turn in self.turns],
             "done": any(turn.done for turn in self.turns),
         }
+
+
+@dataclasses.dataclass(frozen=True)
+class TextEnvironments:
+    """A task's text environment, which plays a batch of episodes one after another, through the calls of `Tools`."""
+
+    environment: Any
+
+    def reset(self, episodes: Sequence[Episode], seeds: Sequence[str]) -> list[Any]:
+        """Give each episode an environment, and return its prompt. Any seed is in the row."""
+        for episode in episodes:
+            episode.environment = start_episode(self.environment, episode.row)
+        return [episode.row["prompt"] for episode in episodes]
+
+    def step(self, episodes: Sequence[Episode], actions: Sequence[Action]) -> list[Turn | None]:
+        """Return each episode's turn. An action that did not fit in its episode is never taken."""
+        return [
+            take_action(episode.environment, action.text, episode.row) if action.is_whole else None
+            for episode, action in zip(episodes, actions, strict=True)
+        ]
 
 
 def with_first_prompt(environment: Any, row: Row) -> Row:
@@ -81,7 +129,7 @@ def start_episode(environment: Any, row: Row) -> Environment:
 
 def _reset(environment: Any, row: Row) -> tuple[Environment, str]:
     """Reset a new instance of a class, or a copy of an object, and return it with its prompt."""
-    with _naming("reset", row):
+    with naming("reset", row):
         is_object = hasattr(environment, "step") and not isinstance(environment, type)
         instance = wait_for("a new environment", lambda: copy.deepcopy(environment) if is_object else environment())
         prompt = wait_for(f"{type(instance).__name__}.reset", lambda: instance.reset(copy.deepcopy(dict(row))))
@@ -91,25 +139,26 @@ def _reset(environment: Any, row: Row) -> tuple[Environment, str]:
 
 
 def take_action(environment: Environment, action: str, row: Row) -> Turn:
-    with _naming(f"step({action!r:.60})", row):
+    with naming(f"step({action!r:.60})", row):
         reply = wait_for(f"{type(environment).__name__}.step", lambda: environment.step(action))
     with contextlib.suppress(TypeError, ValueError):
         observation, reward, done = reply
         if isinstance(observation, str) and math.isfinite(reward):
-            return Turn(action, observation, float(reward), bool(done))
+            messages = [{"role": "assistant", "content": action}, {"role": "user", "content": observation}]
+            return Turn(action, observation, float(reward), bool(done), messages)
     raise UserError(f"the environment's step must return (text, a finite reward, done), not {reply!r:.80}")
 
 
 @contextlib.contextmanager
-def _naming(call: str, row: Row) -> Iterator[None]:
+def naming(call: str, row: Row | None) -> Iterator[None]:
+    """Turn an error in an environment's code into a message that names the call, its line and the row."""
     try:
         yield
     except Exception as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = row_location(row) if "prompt" in row else f"the row {row!r:.80}"
+        place = "" if row is None else f" for {row_location(row)}" if "prompt" in row else f" for the row {row!r:.80}"
         raise UserError(
-            f"the environment's {call} raised {type(error).__name__} at {frame.filename}:{frame.lineno} "
-            f"for {place}: {error}"
+            f"the environment's {call} raised {type(error).__name__} at {frame.filename}:{frame.lineno}{place}: {error}"
         ) from error
 
 

@@ -1,29 +1,38 @@
 """Make a task from a user's files, and complete one that a function returned."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
 
-from rlx.data.held_out import MAX_SCORED, Past, hold_out, row_keys, split
-from rlx.data.rows import Row
-from rlx.data.sources import DataOptions, eval_sets, load_rows
+from rlx.data.columns import PROMPT_NAMES, find_column
+from rlx.data.formats import read_source
+from rlx.data.held_out import MAX_SCORED, Past, hold_out, row_keys, split, text_key
+from rlx.data.rows import PROBLEM, Row, prompt_key, row_json, with_values
+from rlx.data.sources import ColumnOptions, DataOptions, eval_sets, load_rows
 from rlx.errors import UserError
-from rlx.io.console import Display
+from rlx.io.console import Display, warn
 from rlx.rewards.built_in import answer_match, numeric_match
 from rlx.rewards.extraction import gold_answers
 from rlx.tasks.environment import episode_return, success, with_first_prompt
 from rlx.tasks.task import Task
+from rlx.tasks.tools import Tools
 
-_EPISODE_DEFAULTS: dict[str, Any] = {"max_turns": 10, "max_turn_tokens": 32}
-_EPISODE_DEFAULTS["hindsight_template"] = "This episode ended with: {outcome}\n\n{prompt}"
+_HINDSIGHT = {"hindsight_template": "This episode ended with: {outcome}\n\n{prompt}"}
+_EPISODE_DEFAULTS: dict[str, Any] = {"max_turns": 10, "max_turn_tokens": 32, **_HINDSIGHT}
+_PARTS = ("train", "held_out", "test")
+_FEW_ROWS = 10
 
 
 def checked_task(task: Task) -> Task:
     """Check a task that a function returned, and complete one that has an environment."""
     if task.environment is not None:
-        task = _with_episodes(task)
+        for rows in (getattr(task, name) for name in _PARTS):
+            if not isinstance(rows, Sequence) or not all(isinstance(row, Mapping) for row in rows):
+                raise UserError("a task's rows must be a list of dicts")
+        task = with_tool_rows(task) if isinstance(task.environment, Tools) else _with_episodes(task)
     for name, rows in (("train", task.train), ("held_out", task.held_out), ("test", task.test)):
         has_enough = isinstance(rows, Sized) and (len(rows) > 0 or name == "test")
         if not (has_enough and all(isinstance(row, Mapping) and "prompt" in row for row in rows)):
@@ -35,15 +44,54 @@ def checked_task(task: Task) -> Task:
 
 def _with_episodes(task: Task) -> Task:
     """Give each row the environment's prompt, and the task the default rewards and options of episodes."""
-
-    def with_prompts(rows: Any) -> Any:
-        if not isinstance(rows, Sequence) or not all(isinstance(row, Mapping) for row in rows):
-            raise UserError("a task's rows must be a list of dicts")
-        return [with_first_prompt(task.environment, row) for row in rows]
-
-    parts: Any = {name: with_prompts(getattr(task, name)) for name in ("train", "held_out", "test")}
+    parts: Any = {name: [with_first_prompt(task.environment, row) for row in getattr(task, name)] for name in _PARTS}
     defaults = _EPISODE_DEFAULTS | ({} if task.rewards else {"reward_weights": [0, 1]}) | dict(task.defaults)
     return dataclasses.replace(task, **parts, rewards=task.rewards or [success, episode_return], defaults=defaults)
+
+
+def with_tool_rows(task: Task) -> Task:
+    """Complete the rows and the defaults of a task whose environment is `Tools`."""
+    parts: Any = {name: getattr(task, name) for name in _PARTS}
+    if task.environment.environment_factory is not None:
+        rows = iter(_as_problems([row for each in parts.values() for row in each]))
+        parts = {name: [next(rows) for _ in each] for name, each in parts.items()}
+    return dataclasses.replace(task, **parts, defaults={**_HINDSIGHT, **task.defaults})
+
+
+def _as_problems(rows: Sequence[Row]) -> Sequence[Row]:
+    """Prepare rows for an environment factory, whose `reset` may give the prompt and hold the problem.
+
+    Where the prompts do not tell the rows apart, their other columns do. Copies of a few rows only ask for episodes.
+    """
+    rows = [row if row.get("prompt") is not None else with_values(row, prompt="") for row in rows]
+    if 2 * len(set(map(prompt_key, rows))) > len(rows):
+        return rows
+    texts = list(map(row_json, rows))
+    if len(set(texts)) < _FEW_ROWS and 2 * len(set(texts)) <= len(rows):
+        texts = [f"{number} {text}" for number, text in enumerate(texts)]
+        warn(
+            "evaluation plays new episodes of the rows that are trained on, which differ only in what the "
+            "environment's reset draws. If it has few problems, those are not held out"
+        )
+    return [with_values(row, **{PROBLEM: f"{text_key(text):x}"}) for row, text in zip(rows, texts, strict=True)]
+
+
+def task_without_data() -> Task:
+    """Make the task of an environment factory that draws its own problems."""
+    return Task([{"prompt": ""}] * 1024, [{"prompt": ""}] * 128, test=[{"prompt": ""}] * 128)
+
+
+def problem_keys(environment: Any, rows: Sequence[Row]) -> list[int]:
+    """Give each row of a task with this environment the key by which it is held out."""
+    return row_keys(rows, has_environment=environment is not None and not isinstance(environment, Tools))
+
+
+def load_task_rows(source: str, options: ColumnOptions, has_factory: bool, display: Display) -> Sequence[Row]:
+    if not has_factory:
+        return load_rows(source, options, display)
+    rows = read_source(source, PROMPT_NAMES)
+    has_prompts = options.prompt_column or find_column(rows, *PROMPT_NAMES)
+    return _as_problems(load_rows(source, options, display) if has_prompts else rows)
 
 
 def evaluation_rows(task: Task, split: str) -> Sequence[Row]:
@@ -52,17 +100,18 @@ def evaluation_rows(task: Task, split: str) -> Sequence[Row]:
     return task.test if split == "test" else task.held_out
 
 
-def data_task(options: DataOptions, past: Past, display: Display) -> Task:
+def data_task(options: DataOptions, past: Past, display: Display, has_factory: bool = False) -> Task:
     """Make a task of a user's files, whose `answer` column gives the reward and the demonstrations."""
-    train = load_rows(str(options.data), options, display)
+    load = functools.partial(load_task_rows, options=options, has_factory=has_factory, display=display)
+    train = load(str(options.data))
     if eval_data := next(iter(eval_sets(options.eval_data).values()), None):
-        held_out = load_rows(eval_data, options, display)
+        held_out = load(eval_data)
     elif past.keeps_first_split:
         train, held_out = hold_out(train)
     else:
         train, held_out = split(train, row_keys(train), past, limit=max(MAX_SCORED, options.eval_prompts or 0))
     has_answers = all(gold_answers(row.get("answer")) for row in train)
-    test = load_rows(options.test_data, options, display) if options.test_data else ()
+    test = load(options.test_data) if options.test_data else ()
     reward = numeric_match if past.keeps_first_split else answer_match  # New runs in an old sweep match its others.
     return Task(train, held_out, [reward], _demonstrate_answer if has_answers else None, test=test)
 

@@ -24,7 +24,8 @@ class Task:
             `prompts`, `completions` or a column's name, as lists of length N, and returns N numbers. The first says
             whether a completion is correct. With an environment, the default is its success and its return.
         demonstrate: `demonstrate(row, rng)` returns the text that the supervised warm start teaches for a row, or with
-            an environment a list of actions. `rng` is a NumPy generator.
+            an environment a list of actions, or a generator of them that is sent each observation. An action that calls
+            a tool is a dict of its `name` and `arguments`. `rng` is a NumPy generator.
         defaults: Values of options that suit this task, which the user's own override. A name of the form
             `ALGORITHM:OPTION` applies only to that algorithm, and to recipes that extend it.
         test: Rows that nothing is chosen on, which only `--eval-split test` and a sweep's retest score.
@@ -32,6 +33,7 @@ class Task:
             `(end, reward)` pairs, where `end` counts the completion's characters up to the end of a step.
         environment: For several turns, a class or an object with `reset(row) -> prompt` and
             `step(action) -> (observation, reward, done)`. Each episode gets a new one, and rows need no `prompt`.
+            Or it is `Tools`, for a model that acts by calling functions.
         count_answers: `count_answers(row)` returns how many right answers a row has, for `diversity/coverage`.
     """
 

@@ -119,11 +119,11 @@ def test_a_signal_ends_the_pause_before_a_retry(monkeypatch):
 
 
 def test_an_async_reward_is_cancelled_and_not_retried(capsys):
-    calling._event_loop()
+    calling.event_loop()
     cancelled, before, threads = threading.Event(), set(threading.enumerate()), []
 
     async def judge(**_):
-        threads.extend(thread for thread in set(threading.enumerate()) - before if thread.name == "rlx-reward")
+        threads.extend(thread for thread in set(threading.enumerate()) - before if thread.name == "rlx-user-code")
         terminate()
         try:
             await asyncio.sleep(AGES)

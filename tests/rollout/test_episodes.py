@@ -11,14 +11,21 @@ import rlx
 from rlx.api.setup import set_up
 from rlx.cli import main
 from rlx.data.prompts import PromptFormat
-from rlx.generation.engine import Completions
 from rlx.generation.stopping import Stopping
 from rlx.io.console import Display
-from rlx.models.base import Prompts
 from rlx.models.tokenizer import byte_tokenizer
-from rlx.rollout.episodes import Dialogue, play
+from rlx.rollout.dialogue import Dialogue
 from rlx.runs.saved import open_model
-from rlx.tasks.environment import Episode, Turn, start_episode, success, take_action, with_first_prompt
+from rlx.tasks.environment import (
+    Episode,
+    TextEnvironments,
+    Turn,
+    start_episode,
+    success,
+    take_action,
+    with_first_prompt,
+)
+from tests.scripted import scripted
 
 END = 256
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_environment.py"
@@ -38,33 +45,27 @@ class Counter:
 
 
 def dialogue_of(**changes):
-    plain = Dialogue(Counter(), byte_tokenizer(), PromptFormat(False), 3, 3, 10, "{outcome}|{prompt}")
+    tokenizer, limits = byte_tokenizer(), (3, 3, 10)
+    stopping = Stopping.build(tokenizer, 257)
+    plain = Dialogue(
+        TextEnvironments(Counter()), tokenizer, PromptFormat(False), stopping, *limits, "{outcome}|{prompt}"
+    )
     return dataclasses.replace(plain, **changes)
+
+
+def replayed(dialogue, actions):
+    return dialogue.replay([{"prompt": "go"}], [actions], [""])[0]
+
+
+def hindsight(dialogue, episode):
+    return bytes(dialogue.hindsight_ids([episode])[0]).decode()
 
 
 def test_episodes_end_at_their_own_turns_and_only_actions_are_in_the_mask():
     """They quit at once, quit later, run out of turns, and run out of tokens in an action."""
-    script = [[b"q"], [b"a", b"q"], [b"a", b"b", b"c"], [b"xyz", b"xyz", b"xyz"]]
-    seen = []
-
-    def draw(histories, turn):
-        rows = (row[kept].tolist() for row, kept in zip(histories.tokens[0], histories.mask[0], strict=True))
-        seen.append([bytes(ord("$") if token == END else token for token in row) for row in rows])
-        tokens = np.zeros((1, 4, 1, 3), int)
-        for row, actions in enumerate(script):
-            ids = [*actions[turn], END][:3] if turn < len(actions) else []
-            tokens[0, row, 0, : len(ids)] = ids
-        return Completions(
-            tokens, tokens > 0, -1.0 * tokens, 1.0 * tokens, (tokens > 0).any(-1) & (tokens != END).all(-1)
-        )
-
     dialogue = dialogue_of()
-    prompts, stopping = (
-        Prompts(*(x[None] for x in Prompts.pad([list(b"go")], 2))),
-        Stopping.build(byte_tokenizer(), 257, []),
-    )
-    found, played = play(dialogue, stopping, draw, prompts, {0: [{"prompt": "go"}]}, group_size=4)
-    assert seen[1:] == [[b"", b"goa$1", b"goa$1", b"goxyz1"], [b"", b"", b"goa$1b$2", b"goxyz1xyz2"]]
+    found, played, read = scripted(dialogue, [{"prompt": "go"}], [["q"], ["a", "q"], ["a", "b", "c"], ["xyz"] * 3])
+    assert read == ["goq<|end|>", "goa<|end|>1q<|end|>", "goa<|end|>1b<|end|>2c<|end|>", "goxyz1xyz2xy"]
     assert ["".join(map(str, row)) for row in found.turns[0, 0]] == [
         *("1100000000", "1102200000", "1102203300", "1110222033")
     ]
@@ -72,18 +73,16 @@ def test_episodes_end_at_their_own_turns_and_only_actions_are_in_the_mask():
     np.testing.assert_array_equal(found.logprobs, np.where(found.turns > 0, -found.tokens, 0))
     assert found.truncated.tolist() == [[[False, False, False, True]]]
     assert found.has_cut_turn.tolist() == [[[False, False, False, True]]]
-    columns = [episode.columns for episode in played[0]]
+    columns = [episode.columns for episode in played]
     assert [c["turn_rewards"] for c in columns] == [[2], [-1, 2], [-1, -1, -1], [-1, -1]]
     assert success(*([c[name] for c in columns] for name in ("turn_rewards", "done"))) == [1, 1, 0, 0]
-    assert (played[0][1].text, dialogue.prompt_in_hindsight(played[0][1])) == ("a [1] q [bye]", "bye|go")
+    assert (played[1].text, hindsight(dialogue, played[1])) == ("a [1] q [bye]", "bye|go")
 
 
 def test_in_a_chat_an_episode_is_what_the_template_writes():
     template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|end|>\n{% endfor %}<assistant>"
     tokenizer = dataclasses.replace(byte_tokenizer(), chat_template=template)
-    episode = dialogue_of(tokenizer=tokenizer, form=PromptFormat(True), max_tokens=99).replay(
-        {"prompt": "go"}, ["a", "q"]
-    )
+    episode = replayed(dialogue_of(tokenizer=tokenizer, form=PromptFormat(True), max_tokens=99), ["a", "q"])
     assert [episode.tokens] == tokenizer.encode(["a<|end|>\n<user>1<|end|>\n<assistant>q<|end|>"])
     assert [token for token, turn in zip(episode.tokens, episode.turn_of_token, strict=True) if turn] == [
         97,
@@ -101,14 +100,14 @@ def test_an_environment_may_build_on_a_rows_own_prompt():
 
 def test_a_long_outcome_keeps_its_beginning_and_fits():
     dialogue, episode = dialogue_of(), Episode({"prompt": "go"}, turns=[Turn("a", "won" + "." * 500, 1, True)])
-    prompt = dialogue.prompt_in_hindsight(episode)
+    prompt = hindsight(dialogue, episode)
     assert prompt == "won" + "." * 125 + "|go" and len(prompt) <= 2 + dialogue.hindsight_tokens
 
 
 def test_a_demonstration_that_the_sampler_could_not_write_counts_as_cut():
-    assert [dialogue_of().replay({"prompt": "go"}, [action]).truncated for action in ("ab", "abc")] == [False, True]
+    assert [replayed(dialogue_of(), [action]).truncated for action in ("ab", "abc")] == [False, True]
     with pytest.raises(rlx.UserError, match="a list of actions"):
-        dialogue_of().replay({"prompt": "go"}, iter("a"))
+        replayed(dialogue_of(), "a")
 
 
 @pytest.mark.parametrize(
@@ -129,8 +128,8 @@ def test_a_faulty_environment_is_named(method, body, cause):
 @pytest.mark.parametrize(
     ("algorithm", "options", "cause"),
     [
-        ("hcapo", {"task": "sort"}, "needs a task with an environment"),
-        ("grpo", {"task": "sort", "max_turns": 2}, "--max-turns needs a task with an environment"),
+        ("hcapo", {"task": "sort"}, "needs tools, or a task with an environment"),
+        ("grpo", {"task": "sort", "max_turns": 2}, "--max-turns needs tools, or a task with an environment"),
         ("grpo", {"task": "key-door", "supervision": "process"}, "one turn"),
         ("hcapo", {"task": "key-door", "hindsight_template": "{outcome}"}, "must hold {prompt}"),
     ],

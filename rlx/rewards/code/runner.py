@@ -19,6 +19,8 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 NOBODY = 65534
+# The statuses of a child that used up its CPU time, by itself and under bubblewrap.
+OUT_OF_TIME = (-signal.SIGPROF, 128 + signal.SIGPROF)
 _FILE_BYTES = 2**20  # For each file, and so for the output, which goes to one.
 _POLL_SECONDS = 0.005
 _OUTPUT_BYTES = 2**16
