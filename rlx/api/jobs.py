@@ -15,6 +15,7 @@ from etils import epath
 from rlx.api import layers, model_choice, prompt_records, resuming
 from rlx.api.setup import find_schemas, set_up
 from rlx.config.schema import Values, parse, require_known
+from rlx.data.formats.memory import keep_rows
 from rlx.data.held_out import Past
 from rlx.errors import Interrupted, RunFailed, UserError
 from rlx.io.console import Display
@@ -137,6 +138,7 @@ def naming_the_folder(folder: RunFolder) -> Iterator[None]:
 
 def write_options(job: Job) -> None:
     """Write what opens the run again: its options, the user's code, its prompts and its model's description."""
+    keep_rows(job.folder.path, job.folder.write)
     write_config(job.folder, CONFIG, job.setup.config)
     copy_code(job.folder, job.setup.config)
     if (record := job.setup.record) and not record.past.keeps_first_split:

@@ -21,8 +21,10 @@ from rlx.api.setup import TrainOptions
 from rlx.api.trainer import Saver, Trainer
 from rlx.config.schema import DERIVED, Count, Size, Values, flag, merged, parse, parse_one, require_known
 from rlx.data.comparisons import has_comparisons
+from rlx.data.formats.memory import holding_rows
 from rlx.data.held_out import Past
 from rlx.data.rows import Row, is_messages
+from rlx.data.sources import with_sources
 from rlx.errors import UserError
 from rlx.generation.options import Generation, GenerationOptions
 from rlx.generation.sampler import Drawn, Sample, Sampler
@@ -182,9 +184,10 @@ class Model:
         """Return a reward model's centred score of each completion, as a reward function in TRL's convention."""
         return self._reward(prompts, completions, **columns)
 
+    @holding_rows()
     def evaluate(self, *, quiet: bool = False, **options: Any) -> dict[str, Any]:
         """Score the model on every row of `data`, or on a task's held-out prompts, with the options of `rlx eval`."""
-        given = merged(options)
+        given = with_sources(merged(options))
         if "data" in given and "eval_split" in given:
             raise UserError("--data scores every row of that file, so --eval-split has nothing to choose")
         if "hindsight_template" in given:

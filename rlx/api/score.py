@@ -8,6 +8,7 @@ import numpy as np
 from rlx import kernels
 from rlx.api.rewards import build_rewards
 from rlx.config.schema import parse, require_known
+from rlx.data.formats.memory import as_source, holding_rows
 from rlx.data.rows import prompt_key, row_location
 from rlx.data.sources import ColumnOptions, load_rows
 from rlx.errors import UserError
@@ -25,7 +26,8 @@ class ScoreOptions(ColumnOptions, CompositionOptions):
     """The options of `rlx score`."""
 
 
-def score(data: str | os.PathLike[str], **options: Any) -> "pandas.DataFrame":
+@holding_rows()
+def score(data: Any, **options: Any) -> "pandas.DataFrame":
     """Score each row of `data`, which has a `prompt`, a `completion` and any columns that the rewards read.
 
     Rows with one prompt are a group, and the file is one batch. Takes the options of `rlx score`.
@@ -37,15 +39,16 @@ def score(data: str | os.PathLike[str], **options: Any) -> "pandas.DataFrame":
     parsed, display = parse(ScoreOptions, options), Display()
     if parsed.correct_reward:
         raise UserError("--correct-reward defines pass@1, which `rlx score` does not report")
-    rows = load_rows(os.fspath(data), parsed, display)
+    source = os.fspath(as_source(data, "data"))
+    rows = load_rows(source, parsed, display)
     column = "completion" if "completion" in rows[0] else next((c for c in rows[0] if c.lower() == "completion"), None)
     if column is None:
-        raise UserError(f"{os.fspath(data)} has no column 'completion'. Its columns are: {', '.join(rows[0])}")
+        raise UserError(f"{source} has no column 'completion'. Its columns are: {', '.join(rows[0])}")
     for row in rows:
         if not isinstance(row[column], str):
             raise UserError(f"{row_location(row)} has no text under 'completion'")
     rewards = build_rewards(parsed, Task([], rows, [answer_match]))
-    check_rows(rewards, rows, os.fspath(data), display)
+    check_rows(rewards, rows, source, display)
     composition, texts = build_composition(parsed, rewards), [row[column] for row in rows]
     raw = rewards.score(rows, list(map(row_location, rows)), texts, [list(text.encode()) for text in texts])
     composed = composition(raw)

@@ -70,6 +70,11 @@ def find_method(algorithm: Any) -> Method:
     return next((method for method in METHODS if issubclass(kind, method.base)), METHODS[-1])
 
 
+def takes_rows(algorithm: Any) -> bool:
+    """Tell whether the algorithm's `data` is rows. To a control method it is a keyword of its own."""
+    return find_method(algorithm) is not CONTROL
+
+
 def algorithm_factory(algorithm: Any) -> Callable[..., Any]:
     """Find the function or class whose keywords are the algorithm's options."""
     return find_factory(algorithm, "algorithm", ALGORITHMS, find_method(algorithm).base)

@@ -11,7 +11,10 @@ from etils import epath
 
 from rlx.api import jobs
 from rlx.api.catalog import ALGORITHMS
+from rlx.api.setup import takes_rows
 from rlx.config import user_code
+from rlx.data.formats.memory import holding_rows
+from rlx.data.sources import with_sources
 from rlx.errors import RunFailed, UserError
 from rlx.io import storage
 from rlx.io.console import Display, plain_console
@@ -32,6 +35,7 @@ class Run:
         return str(storage.absolute(self.path))
 
 
+@holding_rows()
 def train(
     algorithm: Any,
     *,
@@ -53,7 +57,8 @@ def train(
         quiet: show no progress.
         dry_run: check the data and rewards, show a prompt and estimate the memory. The Run has an empty summary.
         profile: trace a few steps with JAX's profiler, into the folder's `profile/`.
-        options: those of `rlx train --help`, with underscores. `task`, `reward` and `optimizer` take objects.
+        options: those of `rlx train --help`, with underscores. `task`, `reward` and `optimizer` take objects,
+            and `data`, `eval_data` and `test_data` take a list of dicts, a DataFrame or a Dataset.
     """
     if resume and out is None:
         raise UserError("--resume needs --out, the folder of the run to carry on")
@@ -66,7 +71,8 @@ def train(
         hosts.watching_for_lost_processes(),
         jobs.naming_the_folder(folder),
     ):
-        job = hosts.on_each(lambda: jobs.prepare(algorithm, options, config, folder, resume, display, Shared()))
+        given = hosts.on_each(lambda: with_sources(options, folder.path) if takes_rows(algorithm) else options)
+        job = hosts.on_each(lambda: jobs.prepare(algorithm, given, config, folder, resume, display, Shared()))
         jobs.require_agreement(job)
         warn_of_memory(job.setup, display)
         if dry_run:

@@ -1,13 +1,15 @@
 """The options that name a user's data, and loading its rows."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from etils import epath
 from pydantic import BeforeValidator, Field
 
 from rlx.config.schema import MAY_CHANGE, Options, Size, Text, Values, as_list, flag, parse_one
+from rlx.data.formats.memory import are_columns, as_source
 from rlx.data.rows import Columns, Row, read_rows
 from rlx.errors import UserError
 from rlx.io.console import Display
@@ -37,7 +39,8 @@ class SourceOptions(Options):
     task: Any = None
     """A built-in task, or FILE.py:NAME for a function that makes one. Default: a run's, else the algorithm's own."""
     data: Annotated[Text | None, MAY_CHANGE] = None  # Files may move, since a resumed run compares their contents.
-    """The data to use in place of a task: a JSONL, JSON, CSV, TSV, Parquet or text file, or tfds:NAME[:SPLIT]."""
+    """The data to use in place of a task: a JSONL, JSON, CSV, TSV, Parquet or text file, or tfds:NAME[:SPLIT].
+    Python also takes a list of dicts, a DataFrame or a Dataset, here and for the held-out rows."""
     eval_split: Literal["validation", "test"] = "validation"
     """Which held-out prompts to score. Keep the test prompts for results that nothing is chosen on."""
 
@@ -61,6 +64,19 @@ def refuse_data_options(values: Values) -> None:
     """Refuse the options of data files where there is no --data."""
     if values.get("data") is None and (unused := [name for name in DATA_OPTIONS if values.get(name)]):
         raise UserError(f"{flag(unused[0])} goes with --data: a task has prompts of its own")
+
+
+def with_sources(options: Values, folder: epath.Path | None = None) -> dict[str, Any]:
+    """Put a source in place of each option that is rows in memory. `folder` is the run or sweep that will keep them."""
+    return {name: option_as_source(name, value, folder) for name, value in options.items()}
+
+
+def option_as_source(name: str, value: Any, folder: epath.Path | None) -> Any:
+    if name == "eval_data" and isinstance(value, Mapping) and not are_columns(value):
+        return {key: as_source(x, f"{name}[{key!r}]", folder) for key, x in value.items()}
+    if name == "eval_data" and isinstance(value, list | tuple) and not (value and isinstance(value[0], Mapping)):
+        return [as_source(x, f"{name}[{at}]", folder) for at, x in enumerate(value)]
+    return as_source(value, name, folder) if name in ("data", "eval_data", "test_data") else value
 
 
 def load_rows(source: str, options: ColumnOptions, display: Display) -> Sequence[Row]:

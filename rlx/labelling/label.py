@@ -14,8 +14,10 @@ from rlx.api.labellers import build_labeller
 from rlx.api.provenance import absolute
 from rlx.config.schema import Text, Values, flag, merged, parse, require_known
 from rlx.data.comparisons import read_comparisons
+from rlx.data.formats.memory import as_source, holding_rows
 from rlx.data.prompts import PromptSet
 from rlx.data.rows import hash_rows
+from rlx.data.sources import with_sources
 from rlx.errors import UserError
 from rlx.generation.sampler import Sampler
 from rlx.io.console import Display
@@ -48,6 +50,7 @@ class _Item(NamedTuple):
     earlier: float | None = None  # The probability that the first is better, by the label that it came with.
 
 
+@holding_rows()
 def label(
     model: str | os.PathLike[str] | None = None,
     *,
@@ -62,7 +65,7 @@ def label(
     The keywords are the options of `rlx label`. The result has `path`, `rows` and `counts`, and can be given as `data`
     to any algorithm that learns from preferences.
     """
-    given, out, display = merged(options), os.fspath(out), Display(quiet)
+    given, out, display = with_sources(merged(options)), os.fspath(out), Display(quiet)
     check_out(out, resume)
     if (model is None) == ("pairs" not in given):
         raise UserError("give either a MODEL to sample from, or --pairs to label afresh")
@@ -100,7 +103,7 @@ def _pairs_from_file(given: Values, display: Display) -> tuple[LabelOptions, Tas
         raise UserError(f"{flag(name)} is for sampling from a MODEL, and --pairs has its answers already")
     task_options = task_schema(given.get("task"), LabelOptions.model_fields)
     require_known(given, LabelOptions, task_options)
-    options = parse(LabelOptions, given)
+    options = parse(LabelOptions, {**given, "pairs": as_source(given["pairs"], "pairs")})
     examples, notes = read_comparisons(str(options.pairs), options.prompt_column, options.skip_bad_rows)
     for note in notes:
         display.note(note)

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from rlx.config.schema import Size, Text, merged
+from rlx.data.formats.memory import holding_rows
 from rlx.data.prompts import PromptSet, padded_length
 from rlx.data.rows import Row
+from rlx.data.sources import with_sources
 from rlx.errors import UserError
 from rlx.generation.options import Generation
 from rlx.generation.sampler import Sample, Sampler
@@ -39,6 +41,7 @@ class ReviseOptions(WritingOptions):
     """The text that asks for a revision, in which {prompt}, {answer}, {principle} and {critique} are filled in."""
 
 
+@holding_rows()
 def revise(
     model: str | os.PathLike[str],
     *,
@@ -53,9 +56,9 @@ def revise(
     The keywords are the options of `rlx revise`. The result has `path`, `rows` and `counts`, and can be given as `data`
     to `sft`.
     """
-    out, display = os.fspath(out), Display(quiet)
+    given, out, display = with_sources(merged(options)), os.fspath(out), Display(quiet)
     check_out(out, resume)
-    work = assign_prompts(Writer(os.fspath(model), checkpoint), merged(options), ReviseOptions, display)
+    work = assign_prompts(Writer(os.fspath(model), checkpoint), given, ReviseOptions, display)
     reviser = _Reviser(work.writer, work.generation, work.options)
     with open_ledger(out, resume, work.settings | reviser.settings) as ledger, StopRequest() as stop, display:
         start = ledger.next - ledger.next % _PROMPTS_AT_ONCE if ledger.next < len(work.rows) else ledger.next

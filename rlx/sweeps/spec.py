@@ -7,9 +7,11 @@ from etils import epath
 
 from rlx.api import layers, model_choice, provenance
 from rlx.api.catalog import ALGORITHMS, DEFAULT_TASK, OWN_TASKS, own_task
-from rlx.api.setup import TrainOptions, find_method
+from rlx.api.setup import TrainOptions, find_method, takes_rows
 from rlx.config import user_code
 from rlx.config.schema import flag, merged, parse, parse_one
+from rlx.data.formats.memory import keep_rows
+from rlx.data.sources import option_as_source, with_sources
 from rlx.errors import UserError, suggestion
 from rlx.runs.folder import RunFolder
 from rlx.runs.saved import run_options
@@ -38,7 +40,13 @@ def gather_sweep(
     if not values.get("arms"):
         missing = f"{folder.path} holds no sweep to resume: " if resume else ""
         raise UserError(f"{missing}name one or more algorithms to sweep")
-    arms, how = values.pop("arms"), parse(SweepOptions, values)
+    arms = values.pop("arms")
+    if all(takes_rows(arm["algorithm"]) for arm in arms.values()):
+        for layer in (values, *arms.values()):
+            layer |= with_sources(layer, folder.path)
+            for name, swept in layer.get("grid", {}).items():
+                layer["grid"][name] = [option_as_source(name, x, folder.path) for x in swept]
+    how = parse(SweepOptions, values)
     if "resources" in given and how.submit == "none":
         raise UserError("--resources is for the jobs of --submit")
     for name in (name for name, x in how.resources.items() if x == WITHHELD_COMMAND and how.submit != "none"):
@@ -61,6 +69,7 @@ def first_seed(common: Mapping[str, Any]) -> int:
 def save_sweep(folder: RunFolder, arms: Arms, how: SweepOptions, common: Mapping[str, Any]) -> None:
     values = {name: value for name, value in how if value is not None}
     content = {"arms": {name: _recorded(arm) for name, arm in arms.items()}, **_recorded(values | dict(common))}
+    keep_rows(folder.path, folder.write)
     write_config(folder, SWEEP_CONFIG, content)
     copy_code(folder, content)
 

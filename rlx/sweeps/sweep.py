@@ -12,6 +12,7 @@ from rlx.api import jobs, resuming
 from rlx.api.setup import find_method
 from rlx.api.train import unused_path, warn_of_memory
 from rlx.config.schema import flag, with_defaults
+from rlx.data.formats.memory import holding_rows
 from rlx.errors import RunFailed, UserError, explaining, suggestion
 from rlx.io import storage
 from rlx.io.console import Display, plain_console, printable
@@ -66,6 +67,7 @@ class Sweep:
         return Sweep(self.path / TEST)
 
 
+@holding_rows()
 def sweep(
     algorithms: Any = None,
     *,

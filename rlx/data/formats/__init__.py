@@ -5,7 +5,7 @@ import pathlib
 import re
 from collections.abc import Collection
 
-from rlx.data.formats import delimited, json_files, parquet, tfds
+from rlx.data.formats import delimited, json_files, memory, parquet, tfds
 from rlx.data.formats.files import text_lines
 from rlx.data.formats.rows import MAX_COLUMNS, FileRow, Rows, SharedColumns, SparseRow, count_expected, one_more_empty
 from rlx.errors import UserError
@@ -34,6 +34,8 @@ def read_source(source: str, expected: Collection[str] = ()) -> Rows:
 
 
 def _read(source: str, expected: Collection[str]) -> Rows:
+    if (held := memory.read(source)) is not None:
+        return held
     if source.startswith(tfds.PREFIX):
         return tfds.read(source)
     ending = pathlib.PurePath(source.lower().removesuffix(".gz")).suffix
