@@ -17,7 +17,7 @@ from rlx.preference.reward_model import RewardModel
 from rlx.recipes.declare import DEFAULT_TASKS, PUBLISHED, published_name
 from rlx.recipes.mix import mix
 from rlx.rewards.built_in import REWARDS
-from rlx.supervised.objective import SFT
+from rlx.supervised.objective import SFT, Objective
 from rlx.tasks.builtin.brackets import brackets
 from rlx.tasks.builtin.calculator import calculator
 from rlx.tasks.builtin.countdown import countdown
@@ -31,13 +31,13 @@ from rlx.tasks.load import checked_task
 from rlx.tasks.task import Task
 
 RECIPES: dict[str, Callable[..., Recipe]] = {**PUBLISHED, "mix": mix}
-ALGORITHMS: dict[str, Callable[..., Any]] = {**RECIPES, "sft": SFT, "dpo": DPO, "reward-model": RewardModel}
-ALGORITHMS |= control.ALGORITHMS
+OBJECTIVES: dict[str, type[Objective]] = {"sft": SFT, "dpo": DPO, "reward-model": RewardModel}
+ALGORITHMS: dict[str, Callable[..., Any]] = {**RECIPES, **OBJECTIVES, **control.ALGORITHMS}
 TASKS: dict[str, Callable[..., Task]] = {"track": track, "grid": grid, "countdown": countdown, "sort": sort}
 TASKS |= {"route": route, "brackets": brackets, "key-door": key_door, "calculator": calculator, "tune": tune}
 DEFAULT_TASK = "track"
 # For algorithms whose point the default task cannot show. In a sweep of several, the first here decides.
-OWN_TASKS = dict(reversed(DEFAULT_TASKS.items())) | {"dpo": "tune", "reward-model": "tune"}
+OWN_TASKS = dict(reversed(DEFAULT_TASKS.items())) | {name: "tune" for name, x in OBJECTIVES.items() if x.compares}
 
 
 Built = TypeVar("Built")

@@ -1,6 +1,5 @@
 """`rlx.credit` and `rlx.library`: a look inside a run's latest checkpoint."""
 
-import itertools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +10,6 @@ from rlx.errors import UserError, explaining
 from rlx.io.console import Display
 from rlx.online.learner import OnlineLearner
 from rlx.parallel import devices
-from rlx.recipes.ppo_hsc.library import NOTHING, Library
 from rlx.runs.checkpoints import Checkpoints
 from rlx.runs.folder import RunFolder
 from rlx.runs.saved import open_run
@@ -24,7 +22,7 @@ if TYPE_CHECKING:
 def credit(run: epath.PathLike, **objects: Any) -> "pandas.DataFrame":
     """Return a row for each turn of the episodes that the run would train on next, with its advantage.
 
-    Where a turn's tokens differ in it, that is their mean. hcapo adds its hindsight `ratio` and its step `value`.
+    Where a turn's tokens differ in it, that is their mean. Each of the estimator's `details` adds a column.
     An algorithm, task or reward that was passed to the run as an object must be passed again.
     """
     import pandas
@@ -47,23 +45,20 @@ def credit(run: epath.PathLike, **objects: Any) -> "pandas.DataFrame":
 
 
 def library(run: epath.PathLike, **objects: Any) -> "pandas.DataFrame":
-    """List the `prompt` and `completion` of each member of a ppo-hsc run's library, oldest first within a shelf.
+    """List the `prompt` and `completion` of each answer that a run's estimator has kept, as ppo-hsc does.
 
-    An episode has a line for each action.
+    They come oldest first within a shelf, and an episode has a line for each action.
     An algorithm, task or reward that was passed to the run as an object must be passed again.
     """
     import pandas
 
     learner, checkpoints, step = _reopened(run, objects)
     shapes = learner.shapes()[1].estimator
-    if not isinstance(shapes, Library):
+    if not hasattr(shapes, "kept_answers"):
         raise UserError(f"{RunFolder(run).path} keeps no library: ppo-hsc does")
-    members = checkpoints.restore(step, {}, {"estimator": shapes})[1]["estimator"].shelves
-    decode, texts = learner.step.grader.tokenizer.decode, []
-    for tokens in members.tokens[members.present].tolist():
-        turns = [list(run) for is_gap, run in itertools.groupby(tokens, lambda x: x == NOTHING) if not is_gap]
-        texts.append("\n".join(decode(turns)))
-    prompts = [learner.prompts.rows[index]["prompt"] for index in members.prompt_ids[members.present]]
+    kept = checkpoints.restore(step, {}, {"estimator": shapes})[1]["estimator"].kept_answers()
+    prompts = [learner.prompts.rows[prompt_id]["prompt"] for prompt_id, _ in kept]
+    texts = ["\n".join(learner.step.grader.tokenizer.decode(turns)) for _, turns in kept]
     return pandas.DataFrame({"prompt": prompts, "completion": texts})
 
 

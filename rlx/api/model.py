@@ -36,13 +36,13 @@ from rlx.models.own import module_source
 from rlx.models.source import ModelSource
 from rlx.models.tokenizer import Tokenizer
 from rlx.parallel import devices, hosts
-from rlx.preference.dpo import DPO
 from rlx.preference.learned_reward import LearnedReward
 from rlx.rewards.components import Rewards
 from rlx.rewards.options import RewardOptions
 from rlx.runs.record import NOTHING_SCORED
 from rlx.runs.saved import SavedRun, find_run
 from rlx.supervised.batches import widest_encoder
+from rlx.supervised.objective import AnswerLogprobs
 from rlx.supervised.options import FitOptions
 from rlx.supervised.scoring import compute_outputs, flatten_answers, group_by_prompt
 from rlx.tasks.task import Task
@@ -175,7 +175,7 @@ class Model:
         options = parse(FitOptions, self._run)
         encoder = widest_encoder(options, self._source, always_opens=False)
         examples = group_by_prompt([{"prompt": prompt} for prompt in prompts], completions, encoder)
-        found = compute_outputs(DPO(), Network(self._source.architecture), self.params, encoder, examples)
+        found = compute_outputs(AnswerLogprobs(), Network(self._source.architecture), self.params, encoder, examples)
         return flatten_answers(found["logps"], examples)
 
     def reward(self, prompts: list[Any], completions: list[Any], **columns: Any) -> list[float]:

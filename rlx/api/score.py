@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rlx import kernels
 from rlx.api.rewards import build_rewards
 from rlx.config.schema import parse, require_known
 from rlx.data.rows import prompt_key, row_location
 from rlx.data.sources import ColumnOptions, load_rows
 from rlx.errors import UserError
 from rlx.io.console import Display
+from rlx.recipes.declare import AUDITS
 from rlx.rewards.built_in import answer_match
 from rlx.rewards.checks import check_rows
 from rlx.rewards.options import CompositionOptions, build_composition
@@ -65,7 +65,7 @@ def score(data: str | os.PathLike[str], **options: Any) -> "pandas.DataFrame":
         grouped[group, place] = values
         return grouped
 
-    decoupled = kernels.decoupled_normalize(in_groups(composed.rewards), composition.weights)
-    table["grpo_advantage"] = np.asarray(kernels.group_normalize(in_groups(composed.total)))[group, place]
-    table["gdpo_advantage"] = np.asarray(decoupled)[group, place]
+    for name, audit in AUDITS.items():
+        advantages = audit(in_groups(composed.total), in_groups(composed.rewards), composition.weights)
+        table[f"{name}_advantage"] = np.asarray(advantages)[group, place]
     return table

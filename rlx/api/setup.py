@@ -35,7 +35,7 @@ from rlx.online.options import OnlineOptions
 from rlx.online.recipe import Recipe
 from rlx.preference.comparing import Comparing
 from rlx.preference.refitting import RefitOptions
-from rlx.recipes.declare import published_name
+from rlx.recipes.declare import published_name, with_published_defaults
 from rlx.rollout.problem import ModelInputs, ScoringOptions
 from rlx.supervised.build import SUPERVISED
 from rlx.supervised.options import PreferenceOptions
@@ -158,6 +158,7 @@ def _task(
 
 def _task_defaults(task: Task, algorithm: Any, schemas: Schemas) -> dict[str, Any]:
     """Check a task's defaults, and choose this algorithm's. ALGORITHM:OPTION is for one and its descendants."""
+    task = dataclasses.replace(task, defaults=with_published_defaults(task.defaults))
     values = {name: value for name, value in task.defaults.items() if ":" not in name}
     if unknown := values.keys() - {*TrainOptions.model_fields, *schemas.algorithm.model_fields}:
         others = (keyword_schema(each, ()) for name, each in ALGORITHMS.items() if find_method(name) is not CONTROL)

@@ -74,7 +74,7 @@ def score_command(arguments: list[str]) -> None:
             table.add_row(printable(name.removeprefix("rewards/")), *map(_number, group[name]))
         for gate in dict.fromkeys(gate for failed in group["failed_gates"] for gate in failed):
             table.add_row(printable(f"gate {gate}"), *("failed" if gate in x else "-" for x in group["failed_gates"]))
-        for name in ("total", "rank", "grpo_advantage", "gdpo_advantage"):
+        for name in group.loc[:, "total":].columns:  # With the rank, and each algorithm's advantage.
             table.add_row(name.replace("_", " "), *map(_number, group[name]))
         console.print("", table, "")
 

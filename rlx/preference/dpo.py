@@ -4,14 +4,11 @@ import jax
 from pydantic import Field
 
 from rlx.config.schema import Follows
-from rlx.models.base import LanguageModel
-from rlx.models.logprobs import Head, logprob_head
-from rlx.models.network import Network, Params
 from rlx.preference.comparing import Comparing
-from rlx.supervised.objective import Outputs
+from rlx.supervised.objective import AnswerLogprobs, Outputs
 
 
-class DPO(Comparing):
+class DPO(AnswerLogprobs, Comparing):
     """DPO (arXiv:2305.18290): the policy is its own reward model, so nothing is sampled.
 
         r(y) = beta (log pi(y) - log pi_ref(y)), with each log-probability summed over the answer's tokens
@@ -27,13 +24,6 @@ class DPO(Comparing):
     beta: Annotated[float, Field(gt=0), "How strongly the policy is held to its reference.", Follows("task")] = 0.1
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5), "The share of labels that are taken to be flipped."] = 0.0
     loss_type: Annotated[Literal["sigmoid", "ipo"], "DPO's own loss, or IPO's."] = "sigmoid"
-
-    def bind(self, network: Network, params: Params) -> tuple[LanguageModel, Head]:
-        model = network.bind(params)
-        return model, logprob_head(model)
-
-    def summed(self, by_token: jax.Array) -> Outputs:
-        return {"logps": by_token.sum(-1)}
 
     def rewards(self, outputs: Any, reference: Any) -> Any:
         return self.beta * (outputs["logps"] - reference["logps"])

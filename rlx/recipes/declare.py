@@ -7,14 +7,17 @@ from typing import Annotated, Any, TypeVar, cast
 
 from pydantic import Field, NonNegativeFloat
 
-from rlx.config.schema import Idle, flag, function_name
+from rlx.config.schema import Idle, Values, flag, function_name
 from rlx.errors import UserError, suggestion
 from rlx.online.recipe import Recipe
 
 RecipeFunction = TypeVar("RecipeFunction", bound=Callable[..., Recipe])
+Audit = Callable[[Any, Any, Any], Any]  # From totals [B, G], rewards [B, G, K] and weights [K] to advantages [B, G].
 
 PUBLISHED: dict[str, Callable[..., Recipe]] = {}
 DEFAULT_TASKS: dict[str, str] = {}
+AUDITS: dict[str, Audit] = {}
+_FOR_SHORT_ANSWERS: dict[str, Any] = {}  # By ALGORITHM:OPTION, as in a task's defaults.
 
 # One update leaves every ratio at 1, where no trust region acts.
 SEVERAL_UPDATES = {"minibatches": 4}
@@ -38,16 +41,34 @@ def idle_at_zero(option: str) -> Idle:
     return Idle(lambda run: run[option] == 0, f"unless {flag(option)} is above 0")
 
 
-def published(name: str, task: str | None = None) -> Callable[[RecipeFunction], RecipeFunction]:
-    """Give a built-in recipe its name on the command line, and a `task` if the usual one cannot show its point."""
+def published(
+    name: str, task: str | None = None, short_answers: Values | None = None, audit: Audit | None = None
+) -> Callable[[RecipeFunction], RecipeFunction]:
+    """Give a built-in recipe its name on the command line.
+
+    Args:
+        name: the name.
+        task: the default task, if the usual one cannot show the recipe's point.
+        short_answers: other defaults for its options, on a task whose own defaults have `short_answers`.
+        audit: its advantages, which `rlx score` then shows in the column NAME_advantage.
+    """
 
     def register(function: RecipeFunction) -> RecipeFunction:
         PUBLISHED[name] = function
+        _FOR_SHORT_ANSWERS.update({f"{name}:{option}": x for option, x in (short_answers or {}).items()})
         if task:
             DEFAULT_TASKS[name] = task
+        if audit:
+            AUDITS[name] = audit
         return function
 
     return register
+
+
+def with_published_defaults(task_defaults: Values) -> dict[str, Any]:
+    """Replace a task's `short_answers` with the defaults that the recipes have published for such a task."""
+    own = dict(task_defaults)
+    return _FOR_SHORT_ANSWERS | own if own.pop("short_answers", False) else own
 
 
 def extends(

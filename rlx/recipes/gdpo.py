@@ -10,7 +10,7 @@ from rlx.recipes.parts import WithinGroups
 from rlx.rollout.rollout import Rollout
 
 
-@published("gdpo", task="route")
+@published("gdpo", task="route", audit=lambda totals, rewards, weights: decoupled_normalize(rewards, weights))
 @extends(grpo, without=["supervision", "reset_reference_every"])
 def gdpo(batch_step: Annotated[bool, "Z-score the summed advantages over the batch."] = True, **options: Any) -> Recipe:
     """GDPO (arXiv:2601.05242): GRPO for several rewards, each z-scored in its group before they are added.

@@ -18,7 +18,7 @@ _ALWAYS_RESET = Idle(
 _NEVER_RESET = Idle(lambda run: run["reset_reference_every"] >= run["steps"], "unless it is below --steps")
 
 
-@published("grpo")
+@published("grpo", audit=lambda totals, rewards, weights: group_normalize(totals))
 def grpo(
     kl_coef: Annotated[KLCoef, _ALWAYS_RESET] = 0.04,
     clip_low: ClipLow = 0.2,

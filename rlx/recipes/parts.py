@@ -6,10 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax.lax import stop_gradient
 
 from rlx import kernels
-from rlx.kernels import sequence_ratio, token_ratio
 from rlx.online.advice import RecentSteps, ResolvedRun
 from rlx.online.recipe import Estimate, Estimator, LossTerm, Metrics, Models, Shaped, Shaping, Tokens
 from rlx.rollout.rollout import Rollout, masked_mean
@@ -17,8 +15,6 @@ from rlx.rollout.rollout import Rollout, masked_mean
 _LOW_LAMBDA = 0.1
 # A rollout's first update is never clipped, nor is a token with no advantage, so the share stays well below 1.
 _MAX_CLIPPED = 0.6
-# A run's first steps clip many sequences under any range, so the range must also be narrow beside the ratios' spread.
-_MAX_SEQUENCES_CLIPPED, _SPREAD_OVER_CLIP = 0.2, 2.5
 
 
 class WithinGroups(Estimator):
@@ -165,17 +161,7 @@ class Clipped(LossTerm):
         return kernels.clipped_loss(ratio, tokens.advantages, low=self.low, high=self.high), clipped
 
     def metric_warnings(self, run: ResolvedRun, recent: RecentSteps) -> Iterator[str]:
-        clipped, spread = recent.mean("clip_ratio/region_mean"), recent.mean("ratio/sequence_spread")
-        # A task's own range was chosen over more steps than these.
-        is_narrow = spread >= _SPREAD_OVER_CLIP * self.high and self.high != run.task_defaults.get("clip_high")
-        if self.ratio in (sequence_ratio, sequence_ratio_by_token) and is_narrow and clipped >= _MAX_SEQUENCES_CLIPPED:
-            # On the built-in tasks, a range of about the spread's size clips as much as the paper's run did.
-            yield recent.warning(
-                f"the sequence clip takes the gradient from {clipped:.0%} of the tokens, against 15% in its paper",
-                recent.lower_learning_rate,
-                clip_high=f"--clip-low {spread:.5f} --clip-high {spread * 4 / 3:.5f}",
-            )
-        elif recent.always("clip_ratio/region_mean", low=_MAX_CLIPPED):
+        if recent.always("clip_ratio/region_mean", low=_MAX_CLIPPED):
             yield recent.warning(
                 "most tokens are clipped, and give no gradient",
                 recent.lower_learning_rate,
@@ -208,12 +194,6 @@ class EntropyBonus(LossTerm):
     def __call__(self, tokens: Tokens) -> tuple[jax.Array, Metrics]:
         assert tokens.entropy is not None
         return -self.coefficient * tokens.entropy, {}
-
-
-# A stored run hashes the text of each function that its Recipe holds, so even a new docstring would refuse its resume.
-def sequence_ratio_by_token(logp: jax.Array, old_logp: jax.Array, mask: jax.Array) -> jax.Array:
-    """`[..., T]`: the sequence's ratio at every token, with the gradient of that token alone."""
-    return stop_gradient(sequence_ratio(logp, old_logp, mask))[..., None] * token_ratio(logp, stop_gradient(logp), mask)
 
 
 def whiten(values: jax.Array, mask: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from rlx.config.tunable import Tunable
 from rlx.data.examples import Example
 from rlx.models.base import LanguageModel, Sequences
-from rlx.models.logprobs import Head, logprob_and_hit_head, token_outputs
+from rlx.models.logprobs import Head, logprob_and_hit_head, logprob_head, token_outputs
 from rlx.models.network import Network, Params
 from rlx.supervised.batches import Batch
 
@@ -63,6 +63,17 @@ class Objective(Tunable):
     def shown(self, outputs: Any, reference: Any, example: Example) -> dict[str, Any]:
         """Return what samples.jsonl says of one held-out example."""
         raise NotImplementedError
+
+
+class AnswerLogprobs(Objective):
+    """The base of objectives whose output `logps` `[B, K]` is each answer's log-probability."""
+
+    def bind(self, network: Network, params: Params) -> tuple[LanguageModel, Head]:
+        model = network.bind(params)
+        return model, logprob_head(model)
+
+    def summed(self, by_token: jax.Array) -> Outputs:
+        return {"logps": by_token.sum(-1)}
 
 
 class SFT(Objective):

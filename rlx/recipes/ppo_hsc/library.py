@@ -1,5 +1,6 @@
 """PPO-HSC's library of right answers that differ from each other, as arrays of a fixed size."""
 
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -61,6 +62,13 @@ class Library(NamedTuple):
         """Return a shelf's members `[N]`, none of them present where `owner` has no shelf."""
         shelf = jax.tree.map(lambda x: x[jnp.argmax(self.owners == owner)], self.shelves)
         return shelf._replace(prompt_ids=jnp.where((self.owners == owner).any(), shelf.prompt_ids, NOTHING))
+
+    def kept_answers(self) -> list[tuple[int, list[list[int]]]]:
+        """List each member's prompt id and the tokens of each of its turns, for `rlx.library`."""
+        ids, tokens, _ = (x[self.shelves.present] for x in self.shelves)
+        runs = (itertools.groupby(answer, lambda token: token == NOTHING) for answer in tokens.tolist())
+        turns = ([list(run) for is_gap, run in each if not is_gap] for each in runs)
+        return list(zip(ids.tolist(), turns, strict=True))
 
     def with_group(self, owner: jax.Array, group: Trajectories, metric: Metric) -> "Library":
         """Offer `owner`'s shelf each present member of `group` `[G]` in turn."""

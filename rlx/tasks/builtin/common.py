@@ -16,9 +16,7 @@ Demonstrate = Callable[[Row, np.random.Generator], Any]
 _SHORT_ANSWERS = {
     # A task's length limit just fits its longest right answers, which a length penalty would therefore charge.
     "soft_overlong": 0,
-    # Ten times the paper's range, so that the clip takes about 15% of tokens, as it did in the paper's run.
-    "gspo:clip_low": 3e-3,
-    "gspo:clip_high": 4e-3,
+    "short_answers": True,
 }
 EPISODES = {"hindsight_template": "{outcome}{prompt}", "lam_alpha": 2}  # For the tasks that have an environment.
 
