@@ -12,47 +12,22 @@ from rlx.parallel import xla_flags
 
 if TYPE_CHECKING:
     from rlx import control, kernels, recipes, rewards, statistics
-    from rlx.api.control import collect
-    from rlx.api.export import export
-    from rlx.api.inspect import credit, library
-    from rlx.api.load import load
-    from rlx.api.model import Model
-    from rlx.api.score import score
-    from rlx.api.train import train
-    from rlx.labelling.label import label
-    from rlx.labelling.revise import revise
-    from rlx.plots.plot import plot
-    from rlx.rewards.verifier import Verifier
-    from rlx.runs.results import results
-    from rlx.runs.stored import trust
-    from rlx.sweeps.sweep import sweep
-    from rlx.tasks.task import Task
-
-__all__ = [
-    "Model",
-    "RunFailed",
-    "Task",
-    "UserError",
-    "Verifier",
-    "collect",
-    "control",
-    "credit",
-    "export",
-    "kernels",
-    "label",
-    "library",
-    "load",
-    "plot",
-    "recipes",
-    "results",
-    "revise",
-    "rewards",
-    "score",
-    "statistics",
-    "sweep",
-    "train",
-    "trust",
-]
+    from rlx.api.control import collect as collect
+    from rlx.api.export import export as export
+    from rlx.api.inspect import credit as credit
+    from rlx.api.inspect import library as library
+    from rlx.api.load import load as load
+    from rlx.api.model import Model as Model
+    from rlx.api.score import score as score
+    from rlx.api.train import train as train
+    from rlx.labelling.label import label as label
+    from rlx.labelling.revise import revise as revise
+    from rlx.plots.plot import plot as plot
+    from rlx.rewards.verifier import Verifier as Verifier
+    from rlx.runs.results import results as results
+    from rlx.runs.stored import trust as trust
+    from rlx.sweeps.sweep import sweep as sweep
+    from rlx.tasks.task import Task as Task
 
 xla_flags.avoid_faulty_fusion()
 
@@ -75,6 +50,8 @@ _HOMES = {
     "Verifier": "rlx.rewards.verifier",
     "Task": "rlx.tasks.task",
 }
+__all__ = ["RunFailed", "UserError", "control", "kernels", "recipes", "rewards", "statistics"]
+__all__ = sorted([*__all__, *_HOMES])
 
 
 def __getattr__(name: str) -> Any:

@@ -21,7 +21,7 @@ from rlx.control.learner import ControlLearner
 from rlx.control.offline.base import Offline
 from rlx.control.offline.datasets import mean_return, partly_random
 from rlx.control.offline.files import as_npz
-from rlx.errors import UserError
+from rlx.errors import UserError, explaining
 from rlx.io import storage
 from rlx.io.console import Display
 from rlx.parallel import devices
@@ -123,11 +123,10 @@ def collect(
     try:
         with explaining_out_of_memory(_IN_PLAYING):
             data = devices.member(devices.compile_step(play)(*inputs), 0)
-        storage.write(path, as_npz(data, learner.program.world))
     except NotImplementedError:
         raise UserError(f"the algorithm of {run} has no `act` method, so it cannot play") from None
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror or error}") from error
+    with explaining(f"cannot write {path}", OSError):
+        storage.write(path, as_npz(data, learner.program.world))
     display.note(
         f"{data.added} transitions in {parsed.episodes} episodes by the weights of step {opened.step}, "
         f"with a mean return of {mean_return(data):.4g}"

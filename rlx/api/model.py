@@ -43,7 +43,7 @@ from rlx.runs.record import NOTHING_SCORED
 from rlx.runs.saved import SavedRun, find_run
 from rlx.supervised.batches import widest_encoder
 from rlx.supervised.objective import AnswerLogprobs
-from rlx.supervised.options import FitOptions
+from rlx.supervised.options import FitOptions, PreferenceOptions, fit_schema
 from rlx.supervised.scoring import compute_outputs, flatten_answers, group_by_prompt
 from rlx.tasks.task import Task
 
@@ -229,7 +229,7 @@ class Model:
         if self._is_reward_model:
             return True
         source = given.get("data", self._run.get("data"))
-        is_sampled = "task_pairs" not in self._run or not source or given.keys() & {"reward", "task"}
+        is_sampled = fit_schema(self._run) is not PreferenceOptions or not source or given.keys() & {"reward", "task"}
         return not is_sampled and ("data" not in given or has_comparisons(os.fspath(given["data"])))
 
     @functools.cached_property

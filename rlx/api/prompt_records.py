@@ -18,7 +18,7 @@ from rlx.io.console import Display, warn
 from rlx.runs.folder import PROMPTS, RunFolder
 from rlx.runs.saved import find_run
 from rlx.supervised.examples import read_examples
-from rlx.supervised.options import PreferenceOptions, SftOptions
+from rlx.supervised.options import fit_schema
 
 
 def stored_record(folder: RunFolder) -> PromptRecord | None:
@@ -51,8 +51,8 @@ def _rebuilt(run: Any, facts: Any) -> PromptRecord:
     past = known_record(run["model"], quiet).inherited if run.get("model") and facts else Past()
     if not (run.get("data") and facts):
         return PromptRecord(past=past)
-    if "skip_bad_rows" in run:
-        options: Any = parse(PreferenceOptions if "task_pairs" in run else SftOptions, run)
+    if schema := fit_schema(run):
+        options = parse(schema, run)
         read: Any = functools.partial(read_examples, options=options, display=quiet)
         split: Any = functools.partial(first_split.split_examples, share=options.held_out_share)
         get_hash, get_keys = hash_examples, example_keys

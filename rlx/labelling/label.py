@@ -141,7 +141,7 @@ def _sampled(work: Assignment, ledger: Ledger) -> Iterator[_Item]:
     if (first := start // len(places)) >= len(work.rows):
         return
     prompts = PromptSet(work.rows, generation.form, generation.model.tokenizer, generation.room)
-    sampler = Sampler(generation, work.writer.params)
+    sampler = Sampler(generation, work.writer.placed)
     for at, group in enumerate(sampler.groups(prompts, size, work.options.seed, first), first):
         texts = [sample.completion for sample in group]
         usable = {texts.index(text) for text in texts if text.strip()}

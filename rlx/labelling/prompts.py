@@ -1,12 +1,12 @@
 """What `rlx label` and `rlx revise` share: a model, and the training prompts that it writes answers to."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 from rlx.api import layers, prompt_records
 from rlx.api.catalog import task_from, task_schema, task_spec, task_with_rewards_only
+from rlx.api.policy import Policy
 from rlx.api.provenance import absolute
 from rlx.config.schema import Options, Size, Text, Values, flag, parse, require_known
 from rlx.data.held_out import row_keys, select_by_key
@@ -16,12 +16,11 @@ from rlx.data.sources import ColumnOptions, load_rows, refuse_data_options
 from rlx.errors import UserError
 from rlx.generation.options import Generation, GenerationOptions
 from rlx.io.console import Display
-from rlx.models.network import Params
 from rlx.parallel import devices
 from rlx.rewards.built_in import answer_match
 from rlx.runs.saved import find_run, open_model, run_options
 from rlx.supervised.examples import read_examples
-from rlx.supervised.options import PreferenceOptions, SftOptions
+from rlx.supervised.options import fit_schema
 from rlx.tasks.task import Task
 
 
@@ -36,18 +35,14 @@ class WritingOptions(ColumnOptions, GenerationOptions):
     """Prompts with more tokens than this are left out, and counted. Default: what the model's context leaves."""
 
 
-class Writer:
-    """A model whose weights are read when it first writes."""
+class Writer(Policy):
+    """A policy with its name and its run's options. Unlike a `Model`, it reads no weights until it writes."""
 
     def __init__(self, name: str, checkpoint: int | str | None = None) -> None:
         devices.use_compilation_cache()
         step = run.require_policy().step(checkpoint) if (run := find_run(name)) else None
-        self.name, self.source, self.run = name, open_model(name, checkpoint), run_options(name)
-        self.identity = [absolute(name), step]
-
-    @functools.cached_property
-    def params(self) -> Params:
-        return devices.place(devices.stack_members([self.source.params(seed=0)]))
+        super().__init__(open_model(name, step if run else checkpoint))
+        self.name, self.run, self.identity = name, run_options(name), [absolute(name), step]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,8 +90,8 @@ def _task_from_data(options: WritingOptions, writer: Writer, display: Display) -
     """Keep the rewards of a run, and leave out the prompts that it held out."""
     source, run = str(options.data), writer.run
     is_own = bool(run.get("data")) and absolute(source) == absolute(run["data"])
-    if is_own and "skip_bad_rows" in run:
-        examples = read_examples(source, parse(PreferenceOptions if "task_pairs" in run else SftOptions, run), display)
+    if is_own and (schema := fit_schema(run)):
+        examples = read_examples(source, parse(schema, run), display)
         rows, keys = [example.row for example in examples], example_keys(examples)
     else:
         rows = list(load_rows(source, options, display))

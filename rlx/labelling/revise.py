@@ -137,5 +137,5 @@ class _Reviser:
         prompts = PromptSet(padded, generation.form, tokenizer, room)
         prompts.longest = min(padded_length(prompts.longest, _MIN_WIDTH), room)
         seed = int(np.random.default_rng([self._seed, first, stage]).integers(2**31))
-        groups = list(Sampler(generation, writer.params).groups(prompts, 1, seed))
+        groups = list(Sampler(generation, writer.placed).groups(prompts, 1, seed))
         return {at: groups[at][0] for at in fitting}

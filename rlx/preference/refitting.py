@@ -19,7 +19,7 @@ from rlx.preference.labellers.labels import Labeller, LabellerOptions, Pair, lab
 from rlx.preference.learned_reward import LearnedReward
 from rlx.preference.reward_model import RewardModel
 from rlx.runs.folder import REFIT_LABELS, RunFolder
-from rlx.supervised.batches import ExampleSet, step_batch
+from rlx.supervised.batches import ExampleSet
 from rlx.supervised.fitting import FitSettings, Fitter
 from rlx.supervised.learner import Frozen
 from rlx.training.learner import Report
@@ -72,12 +72,8 @@ class Refit:
         if not (fresh := [example for example in examples if example.row["refit_step"] == step]):
             return (params, offset), {}
         before, every = self.reward.scores(params, fresh), ExampleSet(examples, self.reward.encoder, is_fixed=False)
-        settings, base = devices.stack_members([(FitSettings(RewardModel(), self.optimizer), self.reward.weights.base)])
-        state, base = self.fitter.start(settings, devices.place(devices.stack_members([params]))), devices.place(base)
-        for update in range(self.updates):
-            _, batch = step_batch(every, self.rows_per_update, seed + step, update)
-            state, _ = self.fitter.update(settings, base, state, devices.stack_members([batch]), None)
-        params = devices.member(state.params, 0)
+        settings, weights = FitSettings(RewardModel(), self.optimizer), self.reward.weights._replace(params=params)
+        params = self.fitter.fit_alone(settings, weights, every, self.rows_per_update, seed + step, self.updates)
         offset = np.float32(offset + self.reward.scores(params, fresh).mean() - before.mean())
         agreement = np.sign(before[::2] - before[1::2]) * np.sign([example.preference - 0.5 for example in fresh])
         return (params, offset), {"refit/accuracy": (agreement.mean() + 1) / 2, "refit/labels": len(rows)}

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from rlx.models.network import Network, Params
+from rlx.models.network import Network, Params, Weights
 from rlx.parallel import devices
-from rlx.supervised.batches import Batch
+from rlx.supervised.batches import Batch, Examples, step_batch
 from rlx.supervised.objective import Objective, Outputs
 from rlx.training.optimizer import Optimizer
 from rlx.training.update import TrainState, update
@@ -43,6 +44,25 @@ class Fitter:
 
     def start_one(self, settings: FitSettings, params: Params) -> FitState:
         return FitState(params, settings.optimizer.init(params), jnp.int32(0))
+
+    def fit_alone(
+        self,
+        settings: FitSettings,
+        weights: Weights,
+        examples: Examples,
+        rows: int,
+        seed: int,
+        steps: int,
+        on_step: Callable[[int, float], None] = lambda step, loss: None,
+    ) -> Params:
+        """Make `steps` updates on `rows` examples each, outside any run. The weights have no member axis."""
+        settings, (params, base) = devices.place(devices.stack_members([(settings, weights)]))
+        state, (_, batch) = self.start(settings, params), step_batch(examples, rows, seed, 0)
+        for step in range(1, steps + 1):
+            state, metrics = self.update(settings, base, state, devices.stack_members([batch]), None)
+            _, batch = step_batch(examples, rows, seed, step)  # While the device works.
+            on_step(step, np.asarray(metrics["loss"]).item())
+        return devices.member(state.params, 0)
 
     def _outputs(self, objective: Objective, base: Params | None, params: Params, batch: Batch) -> Outputs:
         return objective.outputs(self.network.over(base), params, batch, self.microbatches)

@@ -48,6 +48,16 @@ class PreferenceOptions(FitOptions):
     """With a task, the pairs of demonstrations that its reward is asked to compare. Default: 8192."""
 
 
+def fit_schema(run: Values) -> type[FitOptions] | None:
+    """Tell from a stored run's options which of these it has, or return None if it had no fixed examples.
+
+    Its algorithm cannot tell, since that may be a user's file which is gone or not trusted.
+    """
+    if "skip_bad_rows" not in run:
+        return None
+    return PreferenceOptions if "task_pairs" in run else SftOptions
+
+
 def fit_defaults(objective: Objective, inputs: ModelInputs) -> list[Values]:
     """List the defaults. A task's defaults for RL do not carry over, but for its length limit and its warm start."""
     model, task = inputs.model, inputs.task

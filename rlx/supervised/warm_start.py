@@ -2,17 +2,16 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
-import numpy as np
 import optax
 
 from rlx.errors import Diverged
 from rlx.models.network import Network, Params, Weights
 from rlx.models.source import ModelSource
-from rlx.parallel import devices
 from rlx.rollout.problem import ModelInputs
-from rlx.supervised.batches import Examples, step_batch
+from rlx.supervised.batches import Examples
 from rlx.supervised.demonstrations import Demonstrations
 from rlx.supervised.fitting import FitSettings, Fitter
 from rlx.supervised.objective import SFT
@@ -33,18 +32,15 @@ class WarmStart:
     steps: int
     lr: float
 
-    def run(self, params: Params, seed: int, report: Report, base: Params | None = None) -> Params:
+    def run(self, weights: Weights, seed: int, report: Report) -> Params:
         """Train one seed at a time, even in a sweep: over this many steps, any other rounding gives other weights."""
-        state = self.fitter.start(self._settings, devices.place(devices.stack_members([params])))
-        base = devices.place(devices.stack_members([base]))
-        _, batch = step_batch(self.examples, BATCH_ROWS, seed, 0)
-        for step in range(1, self.steps + 1):
-            state, metrics = self.fitter.update(self._settings, base, state, devices.stack_members([batch]), None)
-            _, batch = step_batch(self.examples, BATCH_ROWS, seed, step)  # While the device works.
-            if not np.isfinite(loss := np.asarray(metrics["loss"]).item()):
+
+        def watch(step: int, loss: float) -> None:
+            if not math.isfinite(loss):
                 raise Diverged(f"the loss is not finite at warm-start step {step}: lower --warm-start-lr")
             report("warm start", step, self.steps, {"loss": loss})
-        return devices.member(state.params, 0)
+
+        return self.fitter.fit_alone(self._settings, weights, self.examples, BATCH_ROWS, seed, self.steps, watch)
 
     @functools.cached_property
     def _settings(self) -> FitSettings:
@@ -58,8 +54,8 @@ def first_weights(
 ) -> Weights:
     params = model.params(seed)
     if warm_start and warm_start.fitter.network.lora:
-        return Weights(warm_start.run(network.init(seed), seed, report, base=params), params)
-    params = warm_start.run(params, seed, report) if warm_start else params
+        return Weights(warm_start.run(Weights(network.init(seed), params), seed, report), params)
+    params = warm_start.run(Weights(params), seed, report) if warm_start else params
     return Weights(network.init(seed), params) if network.lora else Weights(params)
 
 

@@ -43,9 +43,9 @@ def swept(one_layer, tmp_path_factory):
         traces.append(1)
         return real(self, *arguments)
 
-    def warm_start(self, params, seed, report, real=WarmStart.run):
+    def warm_start(self, weights, seed, report, real=WarmStart.run):
         warm_starts.append(seed)
-        return real(self, params, seed, report)
+        return real(self, weights, seed, report)
 
     def sweep(**more):
         return rlx.sweep(ARMS, reward=byte_sum, out=out, resume=True, runs_per_batch=3, quiet=True, **more)

@@ -65,10 +65,8 @@ def as_npz(data: Replay, world: World) -> bytes:
 
 def _arrays(path: str) -> tuple[dict[str, np.ndarray], dict[str, str]]:
     """Return each column's array, and its key in the file. Other keys are never opened, so they may hold anything."""
-    try:
+    with explaining("cannot read it", OSError, failure=_Fault):
         content = storage.read(storage.locate(path))
-    except OSError as error:
-        raise _Fault(f"cannot read it: {error.strerror or error}") from error
     if not content.startswith(b"PK"):
         raise _Fault(f"not an .npz file. Write one with numpy.savez, with the keys {', '.join(_REQUIRED)}")
     try:
