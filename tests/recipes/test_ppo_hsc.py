@@ -162,3 +162,9 @@ def test_the_sizes_reach_the_library_and_its_filling():
         (9, 11),
         True,
     )
+
+
+def test_kept_answers_are_listed_by_turn_without_empty_places():
+    tokens = np.array([[[1, 2, NOTHING, 3], [NOTHING] * 4], [[4, NOTHING, NOTHING, NOTHING], [5, 6, 7, 8]]])
+    shelves = Trajectories(np.array([[7, NOTHING], [0, 0]]), tokens, np.zeros((2, 2, 1)))
+    assert Library(np.array([7, 0]), shelves).kept_answers() == [(7, [[1, 2], [3]]), (0, [[4]]), (0, [[5, 6, 7, 8]])]
