@@ -37,6 +37,11 @@ def test_grid_is_learned(before_and_after):
     assert after >= max(before + 0.25, 0.80)
 
 
+def test_lookup_is_learned_through_its_tool(before_and_after):
+    before, after = before_and_after("--task", "lookup")
+    assert after >= before + 0.3
+
+
 def test_sort_is_learned(before_and_after):
     before, after = before_and_after("--task", "sort")
     assert after >= before + 0.25

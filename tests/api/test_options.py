@@ -17,6 +17,7 @@ from rlx.api.setup import TrainOptions, find_schemas, set_up
 from rlx.io.console import Display
 from rlx.preference.refitting import RefitOptions
 from rlx.rewards.options import CodeOptions
+from rlx.rollout.problem import EpisodeOptions, ToolOptions
 from rlx.runs.checkpoints import Checkpoints
 from rlx.runs.folder import RunFolder
 from rlx.runs.saved import open_model
@@ -276,6 +277,6 @@ def test_every_option_is_tested():
     options = {name for schema in every for name in schema.model_fields}
     here = {*TRACED, *MARKS, *PARTS, "chat", "checkpoint_minutes", "gate_cap", "step_reward", "skip", "abandon"}
     of_rewards = {"reward_timeout", "reward_retries", *CodeOptions.model_fields}
-    of_episodes = {"max_turns", "max_turn_tokens", "hindsight_template"}
+    of_episodes = {*EpisodeOptions.model_fields, *ToolOptions.model_fields, "chat_template_kwargs"}
     elsewhere = {*of_rewards, *of_episodes, *RefitOptions.model_fields, "lora_alpha"}  # With what they belong to.
     assert options == here | elsewhere | {"checkpoint"}

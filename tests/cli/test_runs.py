@@ -79,9 +79,11 @@ def test_a_killed_run_resumes_bit_for_bit(rlx_command, rlx_process, metrics_of, 
 
 
 @pytest.mark.learning
-@pytest.mark.parametrize("algorithm", ["ppo-hsc", "hcapo"])
-def test_a_library_and_episodes_resume_bit_for_bit_after_a_kill(rlx_command, rlx_process, metrics_of, algorithm):
-    command = ["train", algorithm, "--difficulty", 6, "--warm-start-steps", 60, "--prompts-per-step", 4, "--quiet"]
+@pytest.mark.parametrize("algorithm", ["ppo-hsc", "hcapo", "grpo"])
+def test_a_library_episodes_and_tools_resume_bit_for_bit_after_a_kill(rlx_command, rlx_process, metrics_of, algorithm):
+    with_tools = ["--task", "lookup", "--warm-start-steps", 150, "--eval-prompts", 8]
+    command = ["train", algorithm, "--prompts-per-step", 4, "--quiet"]
+    command += with_tools if algorithm == "grpo" else ["--difficulty", 6, "--warm-start-steps", 60]
     command += ["--checkpoint-every", 3, "--eval-samples", 2, *(["--fill-rollouts", 3] * (algorithm == "ppo-hsc"))]
     process = rlx_process(*command, "--steps", 10**6, "--out", "killed")
     while not Path("killed/checkpoints/6").exists():
@@ -93,6 +95,7 @@ def test_a_library_and_episodes_resume_bit_for_bit_after_a_kill(rlx_command, rlx
     for out in ("killed", "unbroken"):
         assert rlx_command(*command, "--steps", steps, "--out", out, "--resume").status == 0
     assert metrics_of("killed") == metrics_of("unbroken")
+    assert algorithm != "grpo" or metrics_of("killed")[-1]["tools/call_frequency"] > 0
     inside = rlx.library if algorithm == "ppo-hsc" else rlx.credit
     assert len(found := inside("killed")) > 0 and found.equals(inside("unbroken"))
 

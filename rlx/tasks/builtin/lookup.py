@@ -62,6 +62,6 @@ def lookup(
             yield (yield {"name": "lookup", "arguments": {"key": row["key"]}})
 
     rows = [{"prompt": key, "key": key} for key in keys]
-    defaults = {"max_turns": 3, "max_new_tokens": 104, "warm_start_steps": 400, "steps": 60}
+    defaults = {"max_turns": 3, "max_new_tokens": 104, "warm_start_steps": 400, "steps": 40}
     table = Tools(environment_factory=OpenTable if tool else Table)
     return builtin_task(rows, defaults | EPISODES, rewards=[right_digit], demonstrate=demonstrate, environment=table)
