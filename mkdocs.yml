@@ -71,6 +71,7 @@ nav:
       - docs/rewards.md
       - docs/code.md
       - docs/episodes.md
+      - docs/tools.md
       - docs/labelling.md
       - docs/models.md
   - Experiments:

@@ -160,7 +160,7 @@ class Dialogue:
     def _ids(self) -> Callable[[str], list[int]]:
         return functools.lru_cache(4096)(lambda text: self.tokenizer.encode([text], as_prompt=False)[0])
 
-    def _script(self, demonstration: Any) -> Generator[Any, str | None, None]:
+    def _script(self, demonstration: Any) -> Any:
         """Turn what `demonstrate` returned into a generator of actions, which is sent each observation."""
         if inspect.isgenerator(demonstration):
             return demonstration

@@ -54,8 +54,8 @@ def play(
     """
     shape = (*prompts.tokens.shape[:2], group_size)
     places = [(m, b, g) for m, own in rows.items() for b in range(len(own)) for g in range(group_size)]
-    asked = ([table[m][b] for m, b, _ in places] for table in (rows, seeds))
-    episodes = dict(zip(places, dialogue.start(*asked, hosts.on_writer), strict=True))  # type: ignore[call-arg]
+    started = dialogue.start([rows[m][b] for m, b, _ in places], [seeds[m][b] for m, b, _ in places], hosts.on_writer)
+    episodes = dict(zip(places, started, strict=True))
     prompts = _with_own_prompts(dialogue, prompts, rows, episodes, group_size)
 
     logprobs, entropies = np.zeros((2, *shape, dialogue.max_tokens), np.float32)

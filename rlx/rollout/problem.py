@@ -151,7 +151,7 @@ def build_prompts(
         return generation.prompts(rows, limit, kind, display)
     prompts = generation.prompts(list(map(tools.with_schemas, rows)), limit, kind, display)
     if tools.environment_factory is not None:
-        tried, added = prompts.draw(0, 0, _TRIAL_RESETS), []
+        tried, added = prompts.draw(0, 0, _TRIAL_RESETS), list[int]()
         for index, before in zip(tried, prompts.encode(tried).mask.sum(-1).tolist(), strict=True):
             (ids,) = grader.dialogue.prompt_ids(grader.dialogue.start([prompts.rows[index]], [f"trial {len(added)}"]))
             added.append(len(ids) - before)

@@ -1,4 +1,4 @@
-"""Writes conversations for SFT, and products for RL. Usage: python prepare.py OUT_FOLDER"""
+"""Writes conversations for SFT, and products for RL. Usage: python make_data.py OUT_FOLDER"""
 
 import json
 import random
@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tools import multiply
+from arithmetic import multiply
 from transformers.utils import get_json_schema
 
 out, rng = Path(sys.argv[1]), random.Random(0)
