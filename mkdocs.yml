@@ -68,6 +68,7 @@ nav:
   - What to train on:
       - docs/tasks.md
       - docs/data.md
+      - docs/chats.md
       - docs/rewards.md
       - docs/code.md
       - docs/episodes.md

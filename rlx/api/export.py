@@ -1,6 +1,7 @@
 """`rlx.export`: a run's model as a folder that `transformers` loads, or its adapter as one that PEFT loads."""
 
 import contextlib
+import dataclasses
 import os
 import tempfile
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from rlx.errors import UserError, explaining
 from rlx.generation.options import Generation, GenerationOptions
 from rlx.io.console import Display
 from rlx.models.architecture import SIZES
+from rlx.models.chat import with_tools
 from rlx.models.hf.export import write_adapter, write_model
 from rlx.models.network import Network
 from rlx.parallel.memory import IN_EXPORT, explaining_out_of_memory
@@ -45,6 +47,10 @@ def export(
         raise UserError(f"{saved} was trained without --lora-rank, so it has no adapter: leave out --adapter")
     folder, model = Path(out).resolve(), saved.model(step := saved.step(checkpoint))
     generation = Generation.resolve(parse(GenerationOptions, saved.options), model)
+    used_tools = saved.summary.get("data", {}).get("tools")
+    if used_tools or model.is_built_in:  # So that transformers renders what was trained on.
+        template = with_tools(model.tokenizer.template) if used_tools else model.tokenizer.template
+        model = dataclasses.replace(model, tokenizer=dataclasses.replace(model.tokenizer, chat_template=template))
 
     with explaining_out_of_memory(IN_EXPORT), _whole_or_nothing(folder) as draft:
         if adapter and (lora := saved.lora):
@@ -76,6 +82,7 @@ def _prompting_habits(generation: Generation) -> list[str]:
     used = {
         "a system prompt": form.system_prompt,
         "a prompt template": form.template,
+        "variables of the chat template": form.chat and form.variables,
         "stop strings": generation.stopping.strings,
         "plain prompts without the chat template": generation.model.tokenizer.is_chat_model and not form.chat,
     }
@@ -137,7 +144,8 @@ def _prompting(generation: Generation) -> list[str]:
         *lines,
         f"messages = [{system}{{'role': 'user', 'content': prompt}}]",
         "inputs = tokenizer.apply_chat_template(",
-        "    messages, add_generation_prompt=True, return_dict=True, return_tensors='pt'",
+        "    messages, add_generation_prompt=True, return_dict=True, return_tensors='pt',",
+        *([f"    **{form.variables!r},"] if form.variables else []),
         ")",
     ]
 

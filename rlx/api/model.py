@@ -22,7 +22,8 @@ from rlx.api.trainer import Saver, Trainer
 from rlx.config.schema import DERIVED, Count, Size, Values, flag, merged, parse, parse_one, require_known
 from rlx.data.comparisons import has_comparisons
 from rlx.data.held_out import Past
-from rlx.data.rows import Row, is_messages
+from rlx.data.messages import is_messages, normalized
+from rlx.data.rows import Row
 from rlx.errors import UserError
 from rlx.generation.options import Generation, GenerationOptions
 from rlx.generation.sampler import Drawn, Sample, Sampler
@@ -127,8 +128,8 @@ class Model:
     ) -> Drawn:
         """Sample `group_size` completions of each prompt, afresh unless `seed` is given.
 
-        The options are `max_new_tokens`, `temperature`, `top_p`, `stop`, `chat`, `system_prompt`, `prompt_template`
-        and `dtype`, as for `rlx sample`.
+        The options are `max_new_tokens`, `temperature`, `top_p`, `stop`, `chat`, `system_prompt`, `prompt_template`,
+        `chat_template_kwargs` and `dtype`, as for `rlx sample`.
         """
         require_known(options, GenerationOptions)
         rows, group_size = _rows(prompts), parse_one(TrainOptions, "group_size", group_size)
@@ -170,7 +171,7 @@ class Model:
             raise UserError(NOTHING_SCORED)
         return group[np.nan_to_num(scores, nan=-np.inf).argmax()]
 
-    def logprobs(self, prompts: Sequence[Any], completions: Sequence[str]) -> np.ndarray:
+    def logprobs(self, prompts: Sequence[Any], completions: Sequence[Any]) -> np.ndarray:
         """Compute the log-probability of each completion and its end token, after the prompt at the same index."""
         options = parse(FitOptions, self._run)
         encoder = widest_encoder(options, self._source, always_opens=False)
@@ -245,14 +246,14 @@ class Model:
         return Policy(self._source)
 
 
-def _row(prompt: Prompt) -> Row:
-    return {"prompt": prompt, "question": prompt}
+def _row(prompt: Any) -> Row:
+    return dict.fromkeys(("prompt", "question"), normalized(prompt, "a prompt"))
 
 
 def _rows(prompts: Iterable[Prompt]) -> list[Row]:
-    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) or is_messages(prompts):
+    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable) or is_messages(_row(prompts)["prompt"]):
         raise UserError("generate takes a list of prompts, each a text or a list of messages: put a lone one in [ ]")
-    listed = list(prompts)
+    listed = [normalized(prompt, f"prompt {index}") for index, prompt in enumerate(prompts)]
     if not listed:
         raise UserError("generate needs at least one prompt")
     for index, prompt in enumerate(listed):

@@ -145,6 +145,7 @@ class Saver:
         self._updates += 1
         self._trained.update(prompt_keys)
         self._config |= {"chat": form.chat, "system_prompt": form.system_prompt, "prompt_template": form.template}
+        self._config |= {"chat_template_kwargs": form.variables}
 
     def save(self, path: epath.PathLike, source: ModelSource, params: Params) -> epath.Path:
         if not all(np.isfinite(x).all() for x in jax.tree.leaves(params)):

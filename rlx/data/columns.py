@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from rlx.data.formats.cells import as_prompt, as_value
+from rlx.data.formats.cells import as_messages, as_prompt, as_value
 from rlx.data.formats.rows import Rows, plain_name, quoted
+from rlx.data.messages import earlier_turns, is_messages, normalized
 from rlx.errors import UserError, suggestion
 
 # The first of each is rlx's own name, and wins over the others.
@@ -14,7 +15,7 @@ ANSWER_NAMES = ("answer", "solution", "ground_truth", "final_answer", "expected_
 
 # Data sets that keep one prompt in two columns: SVAMP, SQuAD, BoolQ and Alpaca.
 _PAIRS = (("body", "question"), ("context", "question"), ("passage", "question"), ("instruction", "input"))
-_OFTEN_NEEDED = ("body", "context", "passage", "story", "choices", "options", "system")
+_OFTEN_NEEDED = ("body", "context", "passage", "story", "choices", "options", "system", "history")
 _VERL_ANSWER = "reward_model.ground_truth"
 
 
@@ -31,9 +32,29 @@ def find_column(rows: Rows, *usual: str) -> str | None:
     return next((own for name in usual for own in sorted(_filled(rows, [name]), key=name.__ne__)), None)
 
 
+def find_chats(rows: Rows) -> str | None:
+    """Return the column of whole chats. ShareGPT's and Gemini's names count only if they hold messages."""
+    others = _filled(rows, ("conversations", "conversation", "contents"))
+    chats = (name for name in others if any(is_messages(as_messages(row[name], row.place)) for row in rows))
+    return find_column(rows, "messages") or next(chats, None)
+
+
 def choose_prompts(rows: Rows, given: str | None, source: str) -> Choice:
-    choice = _usual_prompts(rows, source) if given is None else _named(rows, given, "--prompt-column", source)
-    return _converted(rows, choice, as_prompt)
+    if given is None:
+        return _usual_prompts(rows, source)
+    choice = _converted(rows, _named(rows, given, "--prompt-column", source), as_prompt)
+    return _with_context(rows, choice) if any(map(is_messages, choice.values)) else choice
+
+
+def without_replies(chats: Choice) -> tuple[Choice, list[Any]]:
+    """Take the final replies off whole chats, which are those in any column but `prompt`. Return each one's last."""
+    prompts, replies, is_whole = [], [], plain_name(chats.names[0]) != "prompt"
+    for chat in chats.values:
+        replies.append(None)
+        while is_whole and is_messages(chat) and len(chat) > 1 and chat[-1]["role"] == "assistant":
+            chat, replies[-1] = chat[:-1], replies[-1] or chat[-1]
+        prompts.append(chat)
+    return Choice(prompts, chats.names), replies
 
 
 def choose_answers(rows: Rows, given: str | None, source: str, taken: Collection[str]) -> Choice | None:
@@ -46,8 +67,37 @@ def _converted(rows: Rows, choice: Choice, convert: Callable[[Any, str], Any]) -
     return Choice([convert(value, row.place) for row, value in zip(rows, choice.values, strict=True)], choice.names)
 
 
+def _with_context(rows: Rows, choice: Choice) -> Choice:
+    """Put the `system` and `history` columns of ShareGPT and Alpaca in front of the prompts, which become messages."""
+    system, history = (
+        find_column(rows, "system", "system_instruction", "systeminstruction"),
+        find_column(rows, "history"),
+    )
+    turns = [earlier_turns(row[history], row.place) if history else [] for row in rows]
+    is_chat = any(turns) or any(map(is_messages, choice.values)) or "instruction" in map(plain_name, choice.names)
+    said = [_system_message(row[system], row.place) if system and is_chat else [] for row in rows]
+    if not (used := [name for name, found in ((system, said), (history, turns)) if name and any(found)]):
+        return choice
+    values = []
+    for prompt, first, earlier in zip(choice.values, said, turns, strict=True):
+        chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) and prompt.strip() else prompt
+        if is_messages(chat):
+            own = [message for message in chat[:1] if message["role"] == "system"]
+            chat = [*(own or first), *earlier, *chat[len(own) :]]
+        values.append(chat)
+    return Choice(values, [*choice.names, *used])
+
+
+def _system_message(cell: Any, place: str) -> list[Any]:
+    if isinstance(cell, dict) and "parts" in cell:
+        cell = normalized(cell, place)[0]["content"]
+    return [{"role": "system", "content": cell}] if isinstance(cell, str) and cell.strip() else []
+
+
 def _usual_prompts(rows: Rows, source: str) -> Choice:
-    found = ["text"] if list(rows[0]) == ["text"] else _filled(rows, PROMPT_NAMES)
+    found = (
+        ["text"] if list(rows[0]) == ["text"] else _filled(rows, PROMPT_NAMES) or [*filter(None, [find_chats(rows)])]
+    )
     if not found:
         if empty := [name for name in rows[0] if plain_name(name) in PROMPT_NAMES]:
             raise UserError(f"{source} has no prompts: its column {empty[0]!r} is empty in every row")
@@ -58,6 +108,7 @@ def _usual_prompts(rows: Rows, source: str) -> Choice:
     choice = _joined(rows, found) or _merged(rows, found) or _own(rows, found, "prompt")
     if choice is None:
         raise UserError(f"{source} has several columns that may be the prompt ({quoted(found)}): give --prompt-column")
+    choice = _with_context(rows, _converted(rows, choice, as_prompt))
     others = [name for name in dict.fromkeys([*found, *_filled(rows, _OFTEN_NEEDED)]) if name not in choice.names]
     if others:
         rows.notes.append(

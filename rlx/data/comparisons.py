@@ -7,14 +7,14 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from rlx.data.columns import PROMPT_NAMES, choose_prompts, find_column
-from rlx.data.examples import BadRow, Example, answer_text, joined, read_each_row
+from rlx.data.columns import PROMPT_NAMES, choose_prompts, find_chats, find_column, without_replies
+from rlx.data.examples import BadRow, Example, answer_text, are_same, joined, read_each_row, reply_answer
 from rlx.data.formats import read_source
 from rlx.data.formats.cells import as_messages, as_value
-from rlx.data.formats.rows import FileRow, Rows, plain_name, quoted
+from rlx.data.formats.rows import FileRow, Rows, SparseRow, plain_name, quoted
 from rlx.data.held_out import prompt_text
+from rlx.data.messages import Closed, flat_text, is_messages
 from rlx.data.questions import Implied, grouped_by_question
-from rlx.data.rows import is_messages
 from rlx.errors import UserError
 
 _COMPARISON_COLUMNS = ("chosen", "rejected", "preference", "ranking", "ranks")
@@ -38,16 +38,25 @@ def read_comparisons(source: str, prompt_column: str | None, skip_bad_rows: bool
             row[name] = as_messages(as_value(row[name], row.place), row.place)
     prompts = _given_prompts(rows, prompt_column, names["chosen"], source)
 
+    label = next((name for name in rows[0] if plain_name(name) == "preference"), None)
+
     def read(at: int) -> list[Example]:
-        return [_example(rows[at], prompts[at], **{name: rows[at][x] if x else None for name, x in names.items()})]
+        row = rows[at]
+        cells = {name: as_value(row[x], row.place) if x else None for name, x in names.items()}
+        # A JSON object without the key is a plain pair. An empty cell is a pair that nobody has labelled.
+        is_absent = isinstance(row, SparseRow) and label not in row.cells and ".parquet" not in row.place.lower()
+        if label and not is_absent and cells["ranking"] is None and str(cells["preference"]).strip() in ("None", ""):
+            raise BadRow("'preference' is missing")
+        return [_example(row, prompts[at], **cells)]
 
     return grouped_by_question(read_each_row(rows, read, skip_bad_rows)), rows.notes
 
 
 def _given_prompts(rows: Rows, prompt_column: str | None, chosen: str | None, source: str) -> list[Any]:
     """List each row's prompt, or None if it is implied. `messages` beside chats only repeats the chosen one."""
-    repeats = chosen and any(is_messages(row[chosen]) for row in rows)
-    found = prompt_column or find_column(rows, *(name for name in PROMPT_NAMES if name != "messages" or not repeats))
+    repeats = chosen and any(is_messages(row[chosen]) and len(row[chosen]) > 1 for row in rows)
+    found = prompt_column or find_column(rows, *(name for name in PROMPT_NAMES if name != "messages"))
+    found = found or (None if repeats else find_chats(rows))
     if found is None:
         if unread := [name for name in rows[0] if plain_name(name) not in (*_COMPARISON_COLUMNS, *PROMPT_NAMES)]:
             rows.notes.append(
@@ -55,8 +64,8 @@ def _given_prompts(rows: Rows, prompt_column: str | None, chosen: str | None, so
                 f"If one of {quoted(unread)} holds them, name it with --prompt-column"
             )
         return [None] * len(rows)
-    prompts = choose_prompts(rows, found if prompt_column or find_column(rows, "messages") else None, source).values
-    return ["" if prompt is None else prompt for prompt in prompts]
+    prompts = choose_prompts(rows, found if prompt_column or find_column(rows, "messages") else None, source)
+    return ["" if prompt is None else prompt for prompt in without_replies(prompts)[0].values]
 
 
 def _example(
@@ -67,7 +76,8 @@ def _example(
     elif isinstance(ranking, list) and _are_places(ranking):
         raise BadRow("'ranking' must hold the answers themselves, the best first, and not their places in another list")
     elif isinstance(ranking, list) and len(ranking) > 1:
-        answers, names = ranking, [f"answer {n} of 'ranking'" for n in range(1, len(ranking) + 1)]
+        answers = [as_messages(x, row.place) if isinstance(x, list | dict) else x for x in ranking]
+        names = [f"answer {n} of 'ranking'" for n in range(1, len(ranking) + 1)]
     else:
         raise BadRow("'ranking' must be a list of two or more answers, the best first")
     if not (isinstance(prompt, str | None) or is_messages(prompt)):
@@ -76,20 +86,23 @@ def _example(
         if answer is None or answer == []:
             raise BadRow(f"{name} is {'missing' if answer is None else 'empty'}")
     if all(map(is_messages, answers)):
-        prompt, answers = _split_chats(prompt, answers)
+        prompt = _shared_prompt(prompt, answers)
+        answers = [reply_answer(chat[-1], name) for chat, name in zip(answers, names, strict=True)]
     elif any(map(is_messages, answers)):
         raise BadRow("the answers must be all text, or all messages")
-    texts = [answer_text(x, name) for x, name in zip(answers, names, strict=True)]
+    else:
+        answers = [answer_text(x, name) for x, name in zip(answers, names, strict=True)]
+    texts = list(map(flat_text, answers))
     for i, j in itertools.combinations(range(len(texts)), 2):
         if texts[i] == texts[j]:
             raise BadRow(f"{names[i]} and {names[j]} are identical")
     if prompt is None:
-        prompt, texts = _split_texts(texts)
+        prompt, answers = _split_texts(texts)
     share = 1.0 if preference in (None, "") else _probability(preference)
     places = _ranks(ranks, len(texts)) if ranks is not None else list(range(len(texts)))
     order = sorted(range(len(texts)), key=places.__getitem__, reverse=share < 0.5)
     ranked = tuple(places[n] if share >= 0.5 else -places[n] for n in order)
-    best_first = tuple(texts[n] for n in order)
+    best_first = tuple(answers[n] for n in order)
     return Example(row.with_value("prompt", prompt), best_first, prompt_text(prompt), ranked, max(share, 1 - share))
 
 
@@ -98,16 +111,16 @@ def _are_places(ranking: list[Any]) -> bool:
     return bool(texts) and any(texts == sorted(map(str, range(first, first + len(ranking)))) for first in (0, 1))
 
 
-def _split_chats(prompt: Any, chats: Sequence[list[Any]]) -> tuple[Any, list[str]]:
-    """Split chats into the prompt, which is or leads to what they share, and their last replies."""
-    shared = chats[0][:-1]
-    if any(chat[:-1] != shared or chat[-1]["role"] != "assistant" for chat in chats):
+def _shared_prompt(prompt: Any, chats: Sequence[list[Any]]) -> Any:
+    """Return the prompt of the chats' last replies. The given one is, or leads to, what they share."""
+    shared, end = chats[0][:-1], 0
+    if any(not are_same(chat[:-1], shared) or chat[-1]["role"] != "assistant" for chat in chats):
         raise BadRow("the answers must differ only in their last message, which is the assistant's")
     if isinstance(prompt, list):
-        shared, _ = joined(prompt, shared)
+        shared, end = joined(prompt, shared)
     elif prompt and shared and all(message["role"] == "system" for message in shared):
         shared = [*shared, {"role": "user", "content": prompt}]
-    return shared or prompt or "", [chat[-1]["content"] for chat in chats]
+    return (Closed(shared) if len(shared) > end else shared) or prompt or ""
 
 
 def _split_texts(texts: Sequence[str]) -> tuple[str, list[str]]:

@@ -1,22 +1,29 @@
 """A prompt with one answer to imitate, or with several that were compared."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlx.data.formats.rows import Rows
+from rlx.data.messages import Answer, as_answer, flat_text, tool_schemas
 from rlx.data.rows import Row, hash_rows
 from rlx.errors import UserError
+from rlx.models.chat import Messages, cleaned
 
 
 class Example(NamedTuple):
     row: Row  # Its `prompt` is text, messages, or "" where the answers stand alone.
-    answers: tuple[str, ...]  # The best first.
+    answers: tuple[Answer, ...]  # The best first.
     group: str  # Examples that share this share a prompt, and are held out together.
     ranks: tuple[float, ...] = ()  # Equal ones are ties. Empty where there are none.
     preference: float = 1.0  # The probability that an answer is better than one that is ranked below it.
+
+    @property
+    def texts(self) -> list[str]:
+        return list(map(flat_text, self.answers))
 
     @property
     def wins(self) -> np.ndarray:
@@ -26,8 +33,8 @@ class Example(NamedTuple):
 
     def share_won_by_longer(self) -> float:
         """Return the accuracy of always choosing the answer with more characters."""
-        pairs, wins = itertools.combinations(range(len(self.answers)), 2), self.wins
-        signs = [np.sign(len(self.answers[i]) - len(self.answers[j])) * np.sign(wins[i, j] - 0.5) for i, j in pairs]
+        pairs, wins, texts = itertools.combinations(range(len(self.answers)), 2), self.wins, self.texts
+        signs = [np.sign(len(texts[i]) - len(texts[j])) * np.sign(wins[i, j] - 0.5) for i, j in pairs]
         return float(np.mean(signs) + 1) / 2
 
 
@@ -52,7 +59,7 @@ def read_each_row(rows: Rows, read: Callable[[int], Iterable[Example]], skip_bad
 
 
 def answer_text(value: Any, name: str) -> str:
-    if value is None:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
         raise BadRow(f"{name} is missing")
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise BadRow(f"{name} must be text, or a list of messages with role and content")
@@ -61,11 +68,23 @@ def answer_text(value: Any, name: str) -> str:
     return str(value)
 
 
+def reply_answer(message: Any, name: str) -> Answer:
+    return answer_text(answer, name) if isinstance(answer := as_answer(message), str) else answer
+
+
+def chat_prompt(prompt: Any) -> Messages:
+    return prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}] if prompt else []
+
+
+def are_same(first: Messages, second: Messages) -> bool:
+    return list(map(cleaned, first)) == list(map(cleaned, second))
+
+
 def joined(opening: list[Any], chat: list[Any]) -> tuple[list[Any], int]:
     """Join a prompt to a chat that repeats or follows it, and say where it ends. Either may hold the system message."""
     (system, opening), (own_system, chat) = _apart_from_system(opening), _apart_from_system(chat)
-    system = own_system or system
-    return [*system, *(chat if chat[: len(opening)] == opening else [*opening, *chat])], len(system) + len(opening)
+    system, repeats = own_system or system, are_same(chat[: len(opening)], opening)
+    return [*system, *(chat if repeats else [*opening, *chat])], len(system) + len(opening)
 
 
 def _apart_from_system(chat: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -75,6 +94,16 @@ def _apart_from_system(chat: list[Any]) -> tuple[list[Any], list[Any]]:
 
 def example_groups(examples: Sequence[Example]) -> list[str]:
     return [example.group for example in examples]
+
+
+def tool_names(examples: Sequence[Example]) -> list[str]:
+    """List the tools that the examples offer or call."""
+    names = set[str]()
+    for row, answers, *_ in examples:
+        messages = [x for x in (*chat_prompt(row["prompt"]), *answers) if isinstance(x, dict)]
+        found = [*tool_schemas(row.get("tools")), *(call for x in messages for call in x.get("tool_calls") or ())]
+        names.update(str(x.get("function", x)["name"]) for x in found)
+    return sorted(names)
 
 
 def hash_examples(examples: Sequence[Example]) -> str:

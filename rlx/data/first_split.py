@@ -26,7 +26,7 @@ def regrouped(examples: Sequence[Example]) -> list[Example]:
     def group(example: Example) -> Any:
         prompt = example.row["prompt"]
         if isinstance(prompt, str):
-            return roots.get(prompt, prompt) or min(example.answers)
+            return roots.get(prompt, prompt) or min(example.texts)
         asked = next((n for n, message in enumerate(prompt) if message["role"] == "user"), 0)
         return prompt if example.ranks else prompt[: asked + 1]
 

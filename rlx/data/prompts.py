@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from rlx.data import turns
+from rlx.data.formats.cells import as_value
 from rlx.data.formats.rows import FileRow
-from rlx.data.rows import Row, is_messages, row_location
+from rlx.data.messages import Answer, is_messages, normalized, tool_schemas
+from rlx.data.rows import Row, row_location
 from rlx.errors import UserError
 from rlx.models.base import Prompts
-from rlx.models.chat import Message, Messages
+from rlx.models.chat import MARK, Messages, filled, from_json
 from rlx.models.tokenizer import BREAK, Tokenizer, utf8
 
 _FIELD = re.compile(r"\{([^{}]+)\}")
-_MARK = "RLXMARK"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,40 +38,56 @@ class PromptFormat:
         return cls(chat, options.system_prompt or None, options.prompt_template or None, options.chat_template_kwargs)
 
     def render(self, row: Row, tokenizer: Tokenizer) -> str:
-        prompt = row["prompt"]
-        if not (isinstance(prompt, str) or is_messages(prompt)):
-            raise UserError(f"{row_location(row)}: a prompt is text, or a list of messages with role and content")
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-        if self.template is not None:
-            filled = _fill(self.template, row, messages[-1]["content"])
-            messages[-1] = {**messages[-1], "content": filled}
-        if self.system_prompt is not None and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": self.system_prompt})
-        if isinstance(prompt, str) and not self.chat:
+        messages = self._messages(row)
+        if not self.is_chat(row):
             return "\n\n".join([message["content"] for message in messages])
-        return tokenizer.render_chat(messages, **self._variables(row))
+        return turns.prompt_text(messages, functools.partial(self._render_chat, row, tokenizer), tokenizer)
 
     def is_chat(self, row: Row) -> bool:
         """Tell whether a row's prompt goes through the chat template."""
         return self.chat or not isinstance(row["prompt"], str)
 
-    def reply_ids(self, row: Row, answer: str | Message, tokenizer: Tokenizer) -> list[int]:
-        """Encode what the model must write after a row's prompt to give this answer, up to its end token."""
-        if isinstance(answer, str):
-            return tokenizer.encode([answer], as_prompt=False)[0] + tokenizer.closing
-        asked, variables = [{"role": "user", "content": "?"}], self._variables(row)
-        text = tokenizer.render_chat([*asked, answer], False, **variables)
-        text = text.removeprefix(tokenizer.render_chat(asked, **variables)).rstrip()
-        return tokenizer.encode([text], as_prompt=False)[0]
+    def reply_ids(self, row: Row, answer: Answer, tokenizer: Tokenizer) -> list[int]:
+        """Encode what the model must write after a row's prompt to give this answer, with one end token."""
+        return self.encode_replies([(row, self.render(row, tokenizer), answer)], tokenizer)[0]
+
+    def encode_replies(self, asked: Sequence[tuple[Row, str, Answer]], tokenizer: Tokenizer) -> list[list[int]]:
+        """Do as `reply_ids` for many answers, each given after its row and that row's rendered prompt."""
+        replies = []
+        for row, prompt, answer in asked:
+            messages = self._messages(row) if prompt and self.is_chat(row) else []
+            render = functools.partial(self._render_chat, row, tokenizer)
+            replies.append(turns.reply_text(prompt, messages, answer, render, tokenizer))
+        encoded = tokenizer.encode_after([prompt for _, prompt, _ in asked], [text for text, _ in replies])
+        return [ids + end for ids, (_, end) in zip(encoded, replies, strict=True)]
 
     def between(self, row: Row, messages: Messages, tokenizer: Tokenizer) -> str:
         """Return all that the template writes between two turns of the assistant that have `messages` between them."""
-        before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
-        variables = self._variables(row) | {"tools": None}
-        return tokenizer.render_chat([*before, *messages], **variables).partition(_MARK)[2]
+        before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}]
+        return self._render_chat(row, tokenizer, [*before, *messages], True, tools=None).partition(MARK)[2]
 
-    def _variables(self, row: Row) -> dict[str, Any]:
-        return {**(self.variables or {}), **(row.get("chat_template_kwargs") or {}), "tools": row.get("tools") or None}
+    def _messages(self, row: Row) -> Messages:
+        prompt = row["prompt"]
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else normalized(prompt, "a prompt")
+        if not is_messages(messages):
+            raise UserError(f"{row_location(row)}: a prompt is text, or a list of messages with role and content")
+        if self.template is not None:
+            asked = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
+            asked["content"] = _fill(self.template, row, asked["content"])
+        if self.system_prompt is not None and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": self.system_prompt})
+        return messages
+
+    def _render_chat(self, row: Row, tokenizer: Tokenizer, messages: Messages, asks: bool, **fixed: Any) -> str:
+        own = filled(from_json(as_value(row.get("chat_template_kwargs"), "a row"))) or {}
+        try:
+            if not isinstance(own, dict):
+                raise UserError(f"chat_template_kwargs must be a JSON object, not {own!r:.60}")
+            variables = {**(self.variables or {}), **own, "messages": messages, "add_generation_prompt": asks}
+            variables["tools"] = tool_schemas(row.get("tools")) or tool_schemas(variables.get("tools")) or None
+            return tokenizer.render_chat(**variables | fixed)
+        except UserError as error:
+            raise UserError(f"{row_location(row)}: {error}") from error
 
     def unknown_fields(self, row: Row) -> list[str]:
         return [name for name in re.findall(r"(?<!\w)\{(\w+)\}", self.template or "") if name not in row]
@@ -81,7 +99,7 @@ def _fill(template: str, row: Row, prompt: str) -> str:
         raise UserError(f"--prompt-template must hold {{prompt}} or another column: {', '.join(row)}")
 
     def value(field: re.Match[str]) -> str:
-        found = prompt if field[1] == "prompt" else row.get(field[1], field[0])
+        found = prompt if field[1] == "prompt" else as_value(row.get(field[1], field[0]), "a row")
         return "" if found is None else str(found)
 
     return _FIELD.sub(value, template)
@@ -108,7 +126,7 @@ class PromptSet:
     def __init__(
         self, rows: Sequence[Row], form: PromptFormat, tokenizer: Tokenizer, limit: int, kind: str = "given"
     ) -> None:
-        self._tokenizer = tokenizer
+        self._form, self._tokenizer = form, tokenizer
         texts = [form.render(row, tokenizer) for row in rows]
         lengths = _token_counts(texts, tokenizer)
         if 0 in lengths:
@@ -137,6 +155,10 @@ class PromptSet:
         """Tokenise the prompts at `indices` `[...]`, padded to the set's longest so that one shape is compiled."""
         padded = Prompts.pad(self._tokenizer.encode([self._texts[index] for index in indices.flat]), self.longest)
         return Prompts(*(array.reshape(*indices.shape, -1) for array in padded))
+
+    def encode_replies(self, indices: np.ndarray, answers: Sequence[Answer]) -> list[list[int]]:
+        asked = [(self.rows[index], self._texts[index], x) for index, x in zip(indices, answers, strict=True)]
+        return self._form.encode_replies(asked, self._tokenizer)
 
     def draw(self, seed: int, position: int, count: int) -> np.ndarray:
         return draw_indices(len(self), seed, position, count)

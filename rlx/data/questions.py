@@ -36,7 +36,7 @@ def grouped_by_question(examples: list[Example]) -> list[Example]:
 
 def _shared_text(example: Example) -> str:
     """Find the beginning that a row's texts share, or where that says nothing, take the best text."""
-    wholes = ((example.row["prompt"] + answer).splitlines() for answer in example.answers)
+    wholes = ((example.row["prompt"] + answer).splitlines() for answer in example.texts)
     texts = ["\n".join(filter(None, map(prompt_text, lines))) + " " for lines in wholes]
     # Half a word or half a number is no part of it. A language without spaces is cut at any character.
     shared = os.path.commonprefix(texts).rstrip(string.ascii_letters + string.digits)  # noqa: RUF071

@@ -6,10 +6,11 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rlx.data.columns import ANSWER_NAMES, PROMPT_NAMES, Choice, choose_answers, choose_prompts
+from rlx.data.columns import ANSWER_NAMES, PROMPT_NAMES, Choice, choose_answers, choose_prompts, without_replies
 from rlx.data.formats import read_source
 from rlx.data.formats.rows import FileRow, Rows, SparseRow, plain_name
 from rlx.data.formats.spreadsheet_numbers import checked_answers
+from rlx.data.messages import is_imitated, is_messages, normalized
 from rlx.errors import UserError
 
 Row = Mapping[str, Any]
@@ -38,12 +39,11 @@ def read_rows(source: str, columns: Columns) -> Rows:
         if not (isinstance(prompt, str) or is_messages(prompt)):
             raise UserError(f"{row.place}: a prompt is text, or a list of messages with role and content")
     answers = choose_answers(rows, columns.answer, source, prompts.names)
-    if list(map(plain_name, prompts.names)) != ["prompt"]:
-        prompts, replies = _without_replies(prompts)
-        if answered := len(rows) - replies.count(None):
-            use = "" if answers else ", and is the answer"
-            rows.notes.append(f"{source}: the last assistant message of {answered} rows is not in the prompt{use}")
-            answers = answers or Choice(replies, prompts.names)
+    prompts, replies = without_replies(prompts)
+    if answered := len(rows) - replies.count(None):
+        use = "" if answers else ", and is the answer"
+        rows.notes.append(f"{source}: the last assistant message of {answered} rows is not in the prompt{use}")
+        answers = answers or Choice([x["content"] if x and is_imitated(x) else None for x in replies], prompts.names)
     if answers and rows.separator:
         answers = Choice(checked_answers(rows, prompts.values, answers.values), answers.names)
     _put(rows, "prompt", prompts, source)
@@ -52,26 +52,15 @@ def read_rows(source: str, columns: Columns) -> Rows:
     return rows
 
 
+def with_messages(rows: Any) -> Any:
+    """Read the chats in rows that came from Python as those in a file are read."""
+    if all(isinstance(row["prompt"], str) for row in rows):
+        return rows
+    return [{**row, "prompt": normalized(row["prompt"], row_location(row))} for row in rows]
+
+
 def row_location(row: Row) -> str:
     return row.place if isinstance(row, FileRow) else f"the prompt {row['prompt']!r:.80}"
-
-
-def is_messages(prompt: Any) -> bool:
-    return (
-        isinstance(prompt, list)
-        and len(prompt) > 0
-        and all(isinstance(m, dict) and "role" in m and isinstance(m.get("content"), str) for m in prompt)
-    )
-
-
-def _without_replies(chats: Choice) -> tuple[Choice, list[str | None]]:
-    """Take the final reply off each whole conversation, since the model must not be shown the answer."""
-    prompts, replies = [], []
-    for chat in chats.values:
-        is_answered = isinstance(chat, list) and len(chat) > 1 and chat[-1]["role"] == "assistant"
-        prompts.append(chat[:-1] if is_answered else chat)
-        replies.append(chat[-1]["content"] if is_answered else None)
-    return Choice(prompts, chats.names), replies
 
 
 def _put(rows: Rows, name: str, choice: Choice, source: str) -> None:

@@ -106,7 +106,7 @@ def _pairs_from_file(given: Values, display: Display) -> tuple[LabelOptions, Tas
         display.note(note)
     items: list[_Item] = []
     for example in examples:
-        for (i, first), (j, second) in itertools.combinations(enumerate(example.answers), 2):
+        for (i, first), (j, second) in itertools.combinations(enumerate(example.texts), 2):
             pair = Pair(example.row, first, second).shuffled()
             items.append(_Item(len(items), pair, example.wins[(i, j) if pair.first == first else (j, i)].item()))
     if options.task is None:

@@ -1,17 +1,21 @@
 """Render conversations with a model's chat template, which is taught to show tools if it cannot."""
 
+import contextlib
 import datetime
 import functools
 import json
+import math
 import re
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from rlx.errors import UserError
 
 Message = dict[str, Any]
 Messages = list[Message]
 
+MARK = "RLXMARK"  # A message's content, to find out what a template writes around it.
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 PLAIN_TITLE = "{# rlx's plain chat. A prompt that is only text is not put in it. #}"
 
 _WRITE_CALLS = r"""
@@ -88,8 +92,60 @@ TRIAL_CALL = {"type": "function", "function": {"name": "trial_tool", "arguments"
 _TRIAL_SCHEMA = {"name": "listed_tool", "description": "?", "parameters": {"type": "object", "properties": {}}}
 
 
+class Markup(NamedTuple):
+    """What a template writes around messages."""
+
+    shows_replies: bool = False
+    bos: str = ""
+    user: str = ""  # It opens a user's turn.
+    assistant: str = ""
+    end: list[int] | None = None  # The token that ends the assistant's turn.
+    after_end: str = ""
+
+    def is_in(self, text: str) -> bool:
+        """Tell whether a text is in the template already. One that only quotes it has words on both sides."""
+        if not self.user or self.user not in text:
+            return False
+        text, tag = text.strip().removesuffix("<think>").rstrip(), re.split(r"(?<=\W)\b", self.user)[0]
+        return text.startswith((self.bos or tag, tag)) or text.endswith(self.assistant or MARK)
+
+    def last_turn(self, prompt: str) -> str:
+        """Return what a prompt already holds of the assistant's next turn."""
+        _, found, turn = prompt.rpartition(self.assistant or MARK)
+        if found and self.is_in(prompt) and self.user not in turn:
+            return turn
+        return prompt[prompt.rindex("<think>") :] if prompt.rstrip().endswith("<think>") else ""
+
+
+def filled(value: Any) -> Any:
+    """Drop the keys that hold null or NaN, at any depth. Parquet gives each object the keys of all the others."""
+    if isinstance(value, Mapping):
+        return {k: filled(x) for k, x in value.items() if not (x is None or (isinstance(x, float) and math.isnan(x)))}
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(map(filled, value)) if isinstance(value, list | tuple) else value
+
+
+def from_json(value: Any) -> Any:
+    """Read a value that may have been saved as JSON text. Only there is a null surely meant."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(value) if isinstance(value, str) else filled(value)
+    return value
+
+
+def cleaned(message: Message) -> Message:
+    """Return a message as templates expect it: no empty keys, arguments as objects, and reasoning under each name."""
+    message = filled(message)
+    found = [x for key in REASONING_KEYS if isinstance(x := message.pop(key, None), str) and x.strip()]
+    if calls := message.pop("tool_calls", None):
+        for function in (call.get("function", call) for call in calls):
+            function["arguments"] = from_json(function.get("arguments") or {})
+        message["tool_calls"] = calls
+    return message | dict.fromkeys(REASONING_KEYS, found[0]) if found else message
+
+
 def render(template: str, messages: Messages, variables: Mapping[str, Any]) -> str:
     """Render a conversation as transformers does, except that no tool, call or result is ever left out."""
+    messages = list(map(cleaned, messages))
     if variables.get("tools") or any(message.get("tool_calls") or message["role"] == "tool" for message in messages):
         template = with_tools(template)
     return _render(template, messages, variables)
@@ -106,9 +162,12 @@ def with_tools(template: str) -> str:
             return False
 
     asked = [{"role": "user", "content": "?"}]
-    has_calls = shows("trial_value", [*asked, {"role": "assistant", "content": "", "tool_calls": [TRIAL_CALL]}])
+    called: Messages = [*asked, {"role": "assistant", "content": "", "tool_calls": [TRIAL_CALL]}]
+    has_calls = shows("trial_value", called) and shows(MARK, [*called, {"role": "tool", "content": MARK}])
     has_schemas = shows("listed_tool", asked, tools=[{"type": "function", "function": _TRIAL_SCHEMA}])
-    return ("" if has_calls else _SHOW_CALLS) + ("" if has_schemas else _SHOW_SCHEMAS) + template
+    has_system = shows(MARK, [{"role": "system", "content": MARK}, *asked])
+    schemas = _SHOW_SCHEMAS if has_system else _SHOW_SCHEMAS.replace("'system'", "'user'")
+    return ("" if has_calls else _SHOW_CALLS) + ("" if has_schemas else schemas) + template
 
 
 def _render(template: str, messages: Messages, variables: Mapping[str, Any]) -> str:

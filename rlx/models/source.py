@@ -46,7 +46,8 @@ class ModelSource:
     def from_json(cls, text: str, read_params: Callable[[], Params], own: Any = None) -> "ModelSource":
         """Read what `to_json` wrote. `own` is the rebuilt OwnArchitecture, where the text describes one."""
         saved = json.loads(text)
-        return cls(own or Architecture.from_dict(saved["architecture"]), Tokenizer(**saved["tokenizer"]), read_params)
+        tokenizer = Tokenizer(**saved["tokenizer"]).stopping_at_turn_end()
+        return cls(own or Architecture.from_dict(saved["architecture"]), tokenizer, read_params)
 
 
 def find_model(name: str) -> ModelSource:
@@ -87,8 +88,11 @@ def _read_tokenizer(folder: Path, config: dict[str, Any]) -> Tokenizer:
     template_file = folder / "chat_template.jinja"
     template = files.read_text(template_file) if template_file.exists() else settings.get("chat_template")
     if isinstance(template, list):
-        named = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
-        template = next(named, {}).get("template")
+        named = {str(entry.get("name")): entry.get("template") for entry in template if isinstance(entry, dict)}
+        template = named.get("default")
+        if template and named.get("tool_use"):  # transformers takes that one when it is given tools.
+            with_tools, without = (text.removesuffix("\n") for text in map(str, (named["tool_use"], template)))
+            template = "{% if tools %}" + with_tools + "{% else %}" + without + "{% endif %}"
     tokenizer = Tokenizer(files.read_text(folder / "tokenizer.json"), [], template, special_tokens)
     # The tokenizers library raises the bare class.
     with explaining(f"cannot read {folder / 'tokenizer.json'}", Exception):
@@ -103,7 +107,8 @@ def _read_tokenizer(folder: Path, config: dict[str, Any]) -> Tokenizer:
     size, by_byte = config["vocab_size"], byte_tokenizer()
     # An exported built-in model keeps its defaults, and rewards that read its bytes inside the compiled step.
     ids_are_bytes = (size, usable) == (BYTE_VOCABULARY, by_byte.end_ids) and tokenizer.has_same_tokens(by_byte)
-    return dataclasses.replace(tokenizer, end_ids=usable, ids_are_bytes=ids_are_bytes, model_vocab_size=size)
+    tokenizer = dataclasses.replace(tokenizer, end_ids=usable, ids_are_bytes=ids_are_bytes, model_vocab_size=size)
+    return tokenizer.stopping_at_turn_end()
 
 
 def _token_text(name: str, token: Any) -> str:

@@ -59,6 +59,25 @@ class Tokenizer:
             )
         return rows
 
+    def encode_after(self, prompts: Sequence[str], texts: Sequence[str]) -> list[list[int]]:
+        """Tokenise each text as it follows its prompt. If a token would straddle the two, the prompt keeps its own."""
+        if self.ids_are_bytes:
+            return self.encode(texts)
+        distinct = list(dict.fromkeys(prompts))
+        heads = map(dict(zip(distinct, self.encode(distinct), strict=True)).__getitem__, prompts)
+        wholes = self.encode([prompt + text for prompt, text in zip(prompts, texts, strict=True)])
+        return [
+            (whole[: len(head)] == head and whole[len(head) :]) or self.encode([text], as_prompt=False)[0]
+            for head, whole, text in zip(heads, wholes, texts, strict=True)
+        ]
+
+    def split_end(self, text: str) -> tuple[str, list[int]]:
+        """Take off the end tokens that a text ends by spelling, and return the first of them."""
+        end = []
+        while found := [token for token in self._spelled_ends if text.rstrip().endswith(token)]:
+            text, end = text.rstrip().removesuffix(found[0]), [self._spelled_ends[found[0]]]
+        return text, end
+
     def decode(self, rows: Sequence[Sequence[int]]) -> list[str]:
         unended = [row[:-1] if row and row[-1] in self.end_ids else row for row in rows]
         return self._core.decode_batch(unended, skip_special_tokens=True)
@@ -77,9 +96,13 @@ class Tokenizer:
         return BREAK.join(self.as_text(text[start:end]) for start, end in itertools.pairwise([0, *cuts, len(text)]))
 
     @property
+    def template(self) -> str:
+        return self.chat_template or chat.PLAIN_TEMPLATE
+
+    @property
     def is_chat_model(self) -> bool:
         """Whether the model was made to chat, so that a prompt of plain text is by default a user's message."""
-        return self.chat_template is not None and not self.chat_template.startswith(chat.PLAIN_TITLE)
+        return chat.PLAIN_TITLE not in self.template
 
     def render_chat(self, messages: chat.Messages, add_generation_prompt: bool = True, **variables: Any) -> str:
         """Return a conversation's text, which by default asks for the next assistant message.
@@ -87,8 +110,29 @@ class Tokenizer:
         `variables` reach the template, as `tools` and `enable_thinking` do. A tool's output can spell no special token.
         """
         messages = [m | {"content": self.as_text(m["content"])} if m["role"] == "tool" else m for m in messages]
-        variables = {**self.special_tokens, **variables, "add_generation_prompt": add_generation_prompt}
-        return chat.render(self.chat_template or chat.PLAIN_TEMPLATE, messages, variables)
+        variables = {**self.named_tokens, **variables, "add_generation_prompt": add_generation_prompt}
+        return chat.render(self.template, messages, variables)
+
+    @functools.cached_property
+    def markup(self) -> chat.Markup:
+        """What the chat template writes around messages, which a trial conversation shows."""
+        said = [{"role": role, "content": chat.MARK} for role in ("user", "assistant", "user")]
+        try:
+            start, _, between, asking = self.render_chat(said).split(chat.MARK)
+            _, _, ending = self.render_chat(said[:2], False).split(chat.MARK)
+            (ids,) = self.encode([ending.rstrip()], as_prompt=False)
+        except (UserError, ValueError):
+            return chat.Markup()
+        end = [index for index in ids if index in self.end_ids][:1] or [*self._added_ids.intersection(ids[-1:])]
+        bos, spelled = self.special_tokens.get("bos_token", ""), self.spell(end) or chat.MARK
+        openings = (between.rpartition(spelled)[2], re.split("</?think>", asking)[0])
+        user, assistant = (text.strip().rpartition("\n")[2] for text in openings)
+        return chat.Markup(True, bos * start.startswith(bos), user, assistant, end, ending.partition(spelled)[2])
+
+    def stopping_at_turn_end(self) -> "Tokenizer":
+        """Add the token that ends a turn to the end tokens. A base model with a chat template often lacks it."""
+        missing = [index for index in self.markup.end or () if index not in self.end_ids] if self.is_chat_model else []
+        return dataclasses.replace(self, end_ids=[*self.end_ids, *missing]) if missing else self
 
     def token_bytes(self) -> dict[int, bytes]:
         """Return the bytes that each token adds to a text, which may be only part of a character."""
@@ -143,6 +187,16 @@ class Tokenizer:
         """The token that ends an answer. Of several, a chat model's own is the tokenizer's, and not the first."""
         own = self.token_id(self.special_tokens.get("eos_token", ""))
         return [own] if own is not None and own in self.end_ids else list(self.end_ids[:1])
+
+    @functools.cached_property
+    def named_tokens(self) -> dict[str, str]:
+        """The special tokens, with an `eos_token` even where the files give only its id, as GPT-2's do."""
+        return {**({"eos_token": self.spell(self.closing)} if self.closing else {}), **self.special_tokens}
+
+    @functools.cached_property
+    def _spelled_ends(self) -> dict[str, int]:
+        ends = {self.spell([index]): index for index in self.end_ids if index in self._added_ids}
+        return {token: index for token, index in ends.items() if token.strip()}
 
     @functools.cached_property
     def _added_ids(self) -> set[int]:

@@ -60,7 +60,7 @@ class Comparing(Objective):
 
     def shown(self, outputs: Any, reference: Any, example: Example) -> dict[str, Any]:
         rewards = np.asarray(self.rewards(outputs, reference))[: len(example.answers)]
-        return {"ranking": list(example.answers), "rewards": rewards.tolist()}
+        return {"ranking": example.texts, "rewards": rewards.tolist()}
 
 
 def calibration(margins: np.ndarray, preferences: np.ndarray) -> dict[str, float]:

@@ -11,7 +11,6 @@ import numpy as np
 from rlx.data.examples import Example
 from rlx.models.network import Network, Params, Weights
 from rlx.preference.reward_model import RewardModel
-from rlx.rewards.built_in import completion_text
 from rlx.rewards.keywords import NOT_COLUMNS, TrainerState
 from rlx.supervised.batches import Encoder
 from rlx.supervised.scoring import compute_outputs, flatten_answers, group_by_prompt
@@ -42,7 +41,7 @@ class LearnedReward:
     ) -> list[float]:
         columns = {name: x for name, x in others.items() if name not in NOT_COLUMNS} | {"prompt": prompts}
         rows = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
-        examples = group_by_prompt(rows, list(map(completion_text, completions)), self.encoder)
+        examples = group_by_prompt(rows, completions, self.encoder)
         refitted = trainer_state.refitted if trainer_state and self.name == NAME else None
         params, offset = refitted or (self.weights.params, self.offset)
         return (self.scores(params, examples) - float(offset)).tolist()

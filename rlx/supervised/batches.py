@@ -58,15 +58,10 @@ class Encoder:
         for at in range(0, len(examples), _TEXTS_AT_ONCE):
             part = examples[at : at + _TEXTS_AT_ONCE]
             texts = list(map(self.prompt_text, part))
-            wholes = iter(self.tokenizer.encode([t + x for t, e in zip(texts, part, strict=True) for x in e.answers]))
+            asked = [(e.row, text, x) for text, e in zip(texts, part, strict=True) for x in e.answers]
+            replies = iter(self.form.encode_replies(asked, self.tokenizer))
             for example, prompt in zip(part, self.tokenizer.encode(texts), strict=True):
-                yield self._within_limits(prompt, [self._after(prompt, next(wholes), x) for x in example.answers])
-
-    def _after(self, prompt: list[int], whole: list[int], answer: str) -> list[int]:
-        """Encode an answer. Where a token would straddle the two, the prompt keeps the sampler's tokens."""
-        is_split = len(whole) > len(prompt) and whole[: len(prompt)] == prompt
-        ids = whole[len(prompt) :] if is_split else self.tokenizer.encode([answer], as_prompt=False)[0]
-        return ids + self.tokenizer.closing
+                yield self._within_limits(prompt, [next(replies) for _ in example.answers])
 
     def _within_limits(self, prompt: list[int], answers: list[list[int]]) -> Encoded:
         opening = self.tokenizer.opening

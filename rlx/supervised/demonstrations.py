@@ -53,11 +53,11 @@ class Demonstrations:
         return float(np.mean(self._draw(self.prompts.draw(0, 0, count), np.random.default_rng(0)).cut_short))
 
     def _draw(self, indices: np.ndarray, rng: np.random.Generator) -> _Drawn:
-        rows, tokenizer = [self.prompts.rows[index] for index in indices], self.model.tokenizer
+        rows = [self.prompts.rows[index] for index in indices]
         answers = [self.demonstrate(row, rng) for row in rows]
         if self.dialogue is not None:
             return self._from_episodes(self.dialogue, indices, list(map(self.dialogue.replay, rows, answers)))
-        ids = [ids + tokenizer.closing for ids in tokenizer.encode(answers, as_prompt=False)]
+        ids = self.prompts.encode_replies(indices, answers)
         cut_short = [len(row) > self.max_new_tokens for row in ids]
         return _Drawn(self.prompts.encode(indices), ids, [[1] * len(row) for row in ids], cut_short)
 

@@ -10,7 +10,7 @@ from rlx.config.schema import parse
 from rlx.data import first_split
 from rlx.data.answers import read_answers
 from rlx.data.comparisons import read_comparisons
-from rlx.data.examples import Example, example_groups, hash_examples
+from rlx.data.examples import Example, example_groups, hash_examples, tool_names
 from rlx.data.held_out import MAX_SCORED, Past, PromptRecord, split, text_key
 from rlx.data.overlap import count_trained_on, example_keys, first_prompts, keep_apart
 from rlx.data.rows import Columns, Row, prompt_key, row_location
@@ -18,6 +18,7 @@ from rlx.data.sources import ColumnOptions, HeldOutOptions, SourceOptions, eval_
 from rlx.errors import UserError
 from rlx.generation.options import FormatOptions
 from rlx.io.console import Display
+from rlx.models.chat import cleaned
 from rlx.rewards.options import RewardOptions
 from rlx.rollout.problem import ModelInputs, Problem, ProblemOptions, build_problem
 from rlx.supervised.batches import Encoder, ExampleSet, build_encoder
@@ -101,6 +102,10 @@ def _from_file(options: FitOptions, encoder: Encoder, past: Past, display: Displ
 
 
 def tokenised(examples: Sequence[Example], encoder: Encoder, kind: str, display: Display) -> ExampleSet:
+    if not any(word in encoder.tokenizer.template for word in ("think", "reasoning")):
+        messages = (x for example in examples for x in example.answers if isinstance(x, dict))
+        if count := sum("reasoning_content" in cleaned(message) for message in messages):
+            display.warn(f"the model's chat template has no place for reasoning, so {count} {kind} answers lose theirs")
     encoded = ExampleSet(examples, encoder)
     limit = f"{encoder.answer_limit} tokens (--max-new-tokens)"
     if not len(encoded):
@@ -128,6 +133,8 @@ def _tokenised_sets(
     seen = count_trained_on(example_keys(scored), record.inherited.trained, display)
     both = tokenised(train, encoder, "training", display), tokenised(scored, encoder, "held-out", display)
     data = {"train": _describe(both[0]), "held_out": _describe(both[1]), "held_out_in_train": seen}
+    if tools := tool_names(train):
+        data["tools"] = tools
     return ExampleSets(*both, data, record)
 
 

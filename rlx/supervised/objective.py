@@ -99,4 +99,4 @@ class SFT(Objective):
         return outputs
 
     def shown(self, outputs: Any, reference: Any, example: Example) -> dict[str, Any]:
-        return {"answer": example.answers[0], "logprob": -outputs["loss"].item()}
+        return {"answer": example.texts[0], "logprob": -outputs["loss"].item()}

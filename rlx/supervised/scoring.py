@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from rlx.data.examples import Example
+from rlx.data.examples import Example, chat_prompt
+from rlx.data.messages import Answer, as_answer, is_messages, normalized
 from rlx.data.prompts import padded_length
 from rlx.data.rows import Row
 from rlx.errors import UserError
@@ -21,15 +22,27 @@ from rlx.supervised.objective import Objective
 _MAX_ROWS, _MAX_ANSWERS = 256, 16
 
 
-def group_by_prompt(rows: Sequence[Row], answers: Sequence[str], encoder: Encoder) -> list[Example]:
+def group_by_prompt(rows: Sequence[Row], completions: Sequence[Any], encoder: Encoder) -> list[Example]:
     """Join neighbours with one prompt into one example, so that it is computed once."""
-    if len(rows) != len(answers) or not rows:
-        raise UserError(f"give a prompt for each of one or more completions, not {len(rows)} for {len(answers)}")
+    if len(rows) != len(completions) or not rows:
+        raise UserError(f"give a prompt for each of one or more completions, not {len(rows)} for {len(completions)}")
+    rows, answers = zip(*map(_last_reply, rows, completions), strict=True)
     examples = []
     for _, run in itertools.groupby(range(len(rows)), lambda at: encoder.prompt_text(Example(rows[at], (), ""))):
         while places := list(itertools.islice(run, _MAX_ANSWERS)):
             examples.append(Example(rows[places[0]], tuple(answers[at] for at in places), ""))
     return examples
+
+
+def _last_reply(row: Row, completion: Any) -> tuple[Row, Answer]:
+    """Take the answer from a completion. If that is several messages, the earlier ones join the prompt."""
+    if isinstance(completion, str):
+        return row, completion
+    if not is_messages(chat := normalized(completion, "a completion")):
+        raise UserError(f"a completion is text, or a list of messages with role and content, not {completion!r:.60}")
+    *before, last = chat
+    prompt = [*chat_prompt(normalized(row["prompt"], "a prompt")), *before] if before else row["prompt"]
+    return {**row, "prompt": prompt}, as_answer(last | {"role": "assistant"})
 
 
 def flatten_answers(table: np.ndarray, examples: Sequence[Example]) -> np.ndarray:

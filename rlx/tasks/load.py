@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rlx.data.held_out import MAX_SCORED, Past, hold_out, row_keys, split
-from rlx.data.rows import Row
+from rlx.data.rows import Row, with_messages
 from rlx.data.sources import DataOptions, eval_sets, load_rows
 from rlx.errors import UserError
 from rlx.io.console import Display
@@ -30,7 +30,7 @@ def checked_task(task: Task) -> Task:
             raise UserError(f"a task's {name} must be a list of one or more dicts, each with a 'prompt'")
     if not isinstance(task.rewards, list | tuple):
         raise UserError("a task's rewards must be a list of functions")
-    return task
+    return dataclasses.replace(task, **{x: with_messages(getattr(task, x)) for x in ("train", "held_out", "test")})
 
 
 def _with_episodes(task: Task) -> Task:

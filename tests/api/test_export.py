@@ -16,6 +16,7 @@ import yaml
 
 import rlx
 from rlx.cli import main
+from rlx.models import chat
 from rlx.models.lora import Lora
 from rlx.models.network import Network
 from rlx.models.source import find_model
@@ -109,6 +110,35 @@ def test_the_user_is_told_how_to_prompt(tmp_path, capsys):
     assert readme.count("\n```") == 2
 
 
+def test_an_export_names_its_end_token_where_the_model_gave_only_the_id(tmp_path):
+    out = rlx.export(make_run(tmp_path / "run", "gpt2", tokenizer={"special_tokens": {}}), tmp_path / "out")
+    assert json.loads((out / "tokenizer_config.json").read_text())["eos_token"] == "</s>"
+
+
+@pytest.mark.parametrize("stored", [{}, {"chat_template": None}])
+def test_a_built_in_export_has_the_plain_template_and_still_takes_raw_text(tmp_path, stored):
+    out = rlx.export(make_run(tmp_path / "run", "tiny", tokenizer=stored), tmp_path / "out")
+    model = find_model(str(out))
+    assert (out / "chat_template.jinja").read_text() == chat.PLAIN_TEMPLATE
+    assert model.is_built_in and not model.tokenizer.is_chat_model
+
+
+@pytest.mark.parametrize("tools", [[], ["count"]])
+def test_an_export_shows_tools_to_transformers_if_the_run_used_any(tmp_path, tools):
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    template = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    run = make_run(tmp_path / "run", "llama", tokenizer={"chat_template": template}, chat_template_kwargs={"a": 1})
+    RunFolder(run).write_summary({"steps": 1, "final": {"n": 1}, "data": {"tools": tools}})
+    out = rlx.export(run, tmp_path / "out")
+    exported = (out / "chat_template.jinja").read_text()
+    messages = [*MESSAGES, {"role": "assistant", "tool_calls": [chat.TRIAL_CALL]}, {"role": "tool", "content": "7"}]
+    (text,), _ = render_jinja_template([messages], chat_template=exported, bos_token="<s>")
+    assert (text == open_model(str(run)).tokenizer.render_chat(messages, False)) == bool(tools)
+    assert (exported == template) != bool(tools)
+    assert "**{'a': 1}" in (out / "README.md").read_text()
+
+
 def test_a_chat_template_gains_the_bos_token_that_training_added(tmp_path):
     run = make_run(tmp_path / "run", "llama", tokenizer={"chat_template": "  {% if true %}Hi{% endif %}"})
     assert find_model(str(rlx.export(run, tmp_path / "out"))).tokenizer.render_chat([]) == "<s>Hi"
@@ -117,7 +147,8 @@ def test_a_chat_template_gains_the_bos_token_that_training_added(tmp_path):
 def test_an_empty_working_directory_is_filled_in_place(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rlx.export(run, ".")
-    files = "README.md config.json generation_config.json model.safetensors tokenizer.json tokenizer_config.json"
+    files = "README.md chat_template.jinja config.json generation_config.json model.safetensors"
+    files += " tokenizer.json tokenizer_config.json"
     assert " ".join(sorted(path.name for path in Path().iterdir())) == files
 
 
@@ -204,7 +235,7 @@ def test_transformers_reads_an_export_as_rlx_does(read_by_transformers, case, re
         assert found["chat"] == ("<s>" if case == "chat without BOS" else "") + rendered
         assert [found["chat_ids"]] == tokenizer.encode([rendered])
 
-    is_chat = "chat" in found and case != "plain"
+    is_chat = tokenizer.is_chat_model and case != "plain"
     with jax.default_matmul_precision("float32"):
         logits = model.logits(found["ids"] + found["greedy"][:-1])
         drawn = model.sample("Your prompt", temperature=0, dtype="float32", chat=is_chat)

@@ -56,7 +56,7 @@ def test_the_prompt_and_answer_are_found_and_the_columns_stay(tmp_path, row, nam
         ({"prompt": "p", "task": "q"}, {"prompt": "tsak"}, r"no column 'tsak' \(did you mean task"),
         ({"prompt": "p", "answer": 1}, {"answer": "gold"}, "--answer-column: .*a.json has no column 'gold'"),
         ({"prompt": " "}, {}, "a.json row 1: the prompt is empty"),
-        ({"prompt": [{"from": "human", "value": "q"}]}, {}, "a.json row 1: a prompt is text, or"),
+        ({"prompt": [{"speaker": "human", "says": "q"}]}, {}, "a.json row 1: a prompt is text, or"),
     ],
 )
 def test_a_missing_or_doubtful_column_is_refused(tmp_path, row, names, message):

@@ -94,7 +94,7 @@ def test_a_bad_row_is_reported_with_its_line(saved, row, fault):
 
 
 def test_pairs_from_a_spreadsheet(tmp_path):
-    (tmp_path / "pairs.csv").write_bytes(b"\xef\xbb\xbfPrompt;Chosen;Rejected;Preference\r\nQ;y;n;0.5\r\nR;007;n;\r\n")
+    (tmp_path / "pairs.csv").write_bytes(b"\xef\xbb\xbfPrompt;Chosen;Rejected;Preference\r\nQ;y;n;0.5\r\nR;007;n;1\r\n")
     assert [(x.answers, x.preference) for x in comparisons(str(tmp_path / "pairs.csv"))] == [
         (("y", "n"), 0.5),
         (("007", "n"), 1),

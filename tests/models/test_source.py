@@ -206,6 +206,23 @@ def test_a_chat_template_is_found_in_the_tokenizers_config(llama, template):
     assert find_model(str(llama)).tokenizer.render_chat([]) == "<s>hi"
 
 
+def test_a_template_that_is_named_for_tools_is_taken_when_there_are_tools(llama):
+    (llama / "chat_template.jinja").unlink()
+    named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "{{ tools }}{{ messages }}"}]
+    set_fields(llama / "tokenizer_config.json", chat_template=named)
+    tokenizer = find_model(str(llama)).tokenizer
+    assert tokenizer.render_chat([]) == "plain"
+    assert tokenizer.render_chat([{"role": "user", "content": "Q"}], tools=[{"name": "count"}]).endswith("'Q'}]")
+
+
+def test_sampling_stops_where_the_template_ends_a_turn(llama):
+    (llama / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}<s>\n{% endfor %}")
+    source = find_model(str(llama))
+    eos, turn_end = map(source.tokenizer.token_id, ("</s>", "<s>"))
+    assert {eos, turn_end} <= set(source.tokenizer.end_ids)
+    assert source.tokenizer.closing == [eos]
+
+
 def test_a_token_that_the_model_lacks_is_refused_only_where_a_text_has_it(gpt2):
     core = tokenizers.Tokenizer.from_file(str(gpt2 / "tokenizer.json"))
     core.add_special_tokens(["[PAD]"])

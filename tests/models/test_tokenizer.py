@@ -57,7 +57,6 @@ def test_text_that_is_not_unicode_is_refused():
 @pytest.mark.parametrize(
     ("template", "message"),
     [
-        (None, "no chat template"),
         ("{{ raise_exception('roles must alternate') }}", "refuses these messages: roles must alternate"),
         ("{% for message in messages %}", "chat template failed"),
         ("{{ messages[3].content }}", "chat template failed"),

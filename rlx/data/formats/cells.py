@@ -8,10 +8,13 @@ from typing import Any
 
 from rlx.data.formats.files import is_unicode
 from rlx.data.formats.rows import FileRow, within_limits
+from rlx.data.messages import normalized
 from rlx.errors import UserError
 
-_OPENING = re.compile(r"""\[\s*\{\s*["'](role|content)["']""")
-_ROLE = re.compile(r"""["']role["']\s*:\s*["'](system|user|assistant)["']""")
+_OPENING = re.compile(
+    r"""\[\s*\{\s*["'](role|content|from|value|parts|tool_calls|function_call|reasoning_content)["']"""
+)
+_ROLE = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|assistant|human|gpt|model)["']""", re.IGNORECASE)
 
 
 def as_value(value: Any, place: str) -> Any:
@@ -31,9 +34,9 @@ def as_prompt(value: Any, place: str) -> Any:
 
 
 def as_messages(value: Any, place: str) -> Any:
-    """Parse a list of messages that was saved as JSON or as Python's repr, as in a CSV cell. Leave any other value."""
+    """Read a chat, even one that was saved as JSON or as Python's repr, as in a CSV cell. Leave any other value."""
     if not (isinstance(value, str) and _OPENING.match(value) and value.rstrip().endswith("]") and _ROLE.search(value)):
-        return value
+        return normalized(value, place)
     try:
         try:
             messages = json.loads(value)
@@ -44,4 +47,4 @@ def as_messages(value: Any, place: str) -> Any:
         text = None
     if text is None or not is_unicode(text):
         raise UserError(f"{place} has messages saved as text that is neither JSON nor Python: save the data as JSONL")
-    return within_limits(FileRow({"messages": json.loads(text)}, place))["messages"]
+    return normalized(within_limits(FileRow({"messages": json.loads(text)}, place))["messages"], place)

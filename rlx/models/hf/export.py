@@ -64,7 +64,7 @@ def _write_tokenizer(folder: Path, model: ModelSource) -> None:
         "model_max_length": model.architecture.context,
         "clean_up_tokenization_spaces": False,
         **dict.fromkeys(SPECIAL_TOKENS),
-        **tokenizer.special_tokens,
+        **tokenizer.named_tokens,
     }
     _write_json(folder / "tokenizer_config.json", settings)
     if (template := tokenizer.chat_template) is not None:
