@@ -85,7 +85,7 @@ def _examples(rows: Rows, prompts: Choice, answers: Choice | None, skip_bad_rows
     return examples
 
 
-def _chat_examples(row: FileRow, prompt: Any, more: list[Any], group: str, whole: bool) -> list[Example]:
+def _chat_examples(row: FileRow, prompt: Any, more: Any, group: str, whole: bool) -> list[Example]:
     """Make an example of each reply, with the very text that the model would be given before it as the prompt."""
     chat, prompt_end = joined(chat_prompt(prompt), more)
     replies = [n for n in range(1 if whole else max(prompt_end, 1), len(chat)) if chat[n]["role"] == "assistant"]

@@ -48,7 +48,7 @@ def choose_prompts(rows: Rows, given: str | None, source: str) -> Choice:
 
 def without_replies(chats: Choice) -> tuple[Choice, list[Any]]:
     """Take the final replies off whole chats, which are those in any column but `prompt`. Return each one's last."""
-    prompts, replies, is_whole = [], [], plain_name(chats.names[0]) != "prompt"
+    prompts, replies, is_whole = [], list[Any](), plain_name(chats.names[0]) != "prompt"
     for chat in chats.values:
         replies.append(None)
         while is_whole and is_messages(chat) and len(chat) > 1 and chat[-1]["role"] == "assistant":
