@@ -13,7 +13,7 @@ from rlx.data.prompts import PromptFormat
 from rlx.data.rows import Row, with_values
 from rlx.errors import UserError
 from rlx.generation.stopping import Stopping
-from rlx.models.chat import TRIAL_CALL, Message
+from rlx.models.chat import TRIAL_CALL
 from rlx.models.tokenizer import Tokenizer
 from rlx.tasks.environment import Action, Episode, TextEnvironments, Turn
 from rlx.tasks.tool_format import ReadMessage, message_reader
@@ -106,8 +106,7 @@ class Dialogue:
 
     @functools.cached_property
     def read_message(self) -> ReadMessage:
-        trial = self.form.reply_ids(_with_any_chat({}), _calling(TRIAL_CALL["function"]), self.tokenizer)
-        return message_reader(self._spelt(trial))
+        return message_reader(self._spelt(self._encode_action(json.dumps([True, None, TRIAL_CALL["function"]]))))
 
     def _room(self, episode: Episode) -> int:
         return self.max_tokens - len(episode.tokens)
@@ -151,7 +150,7 @@ class Dialogue:
         def encode(key: str) -> list[int]:
             variables, replies = json.loads(key)
             replies = [reply | {"content": self.tokenizer.as_text(reply["content"])} for reply in replies]
-            text = self.form.between({"chat_template_kwargs": variables}, replies, self.tokenizer)
+            text = self.form.between(_any_row(True, variables), replies, self.tokenizer)
             return self.tokenizer.encode([text], as_prompt=False)[0]
 
         return encode
@@ -177,8 +176,21 @@ class Dialogue:
         is_call = self.has_tools and isinstance(action, dict) and action.keys() == {"name", "arguments"}
         if not (is_call or isinstance(action, str)):
             raise UserError(f"a demonstration's action is text, or a tool's name and arguments, not {action!r:.60}")
-        row = _with_any_chat(episode.row) if episode.turns and self.form.is_chat(episode.row) else episode.row
-        return self.form.reply_ids(row, _calling(action) if is_call else action, self.tokenizer)
+        asked = [self.form.is_chat(episode.row), episode.row.get("chat_template_kwargs"), action]
+        return self._encode_action(json.dumps(asked))
+
+    @functools.cached_property
+    def _encode_action(self) -> Callable[[str], list[int]]:
+        form = dataclasses.replace(self.form, template=None, system_prompt=None)
+
+        @functools.lru_cache(4096)
+        def encode(key: str) -> list[int]:
+            is_chat, variables, action = json.loads(key)
+            calling = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": action}]}
+            answer = action if isinstance(action, str) else calling
+            return form.reply_ids(_any_row(is_chat, variables), answer, self.tokenizer)
+
+        return encode
 
     def _prompt_in_hindsight(self, episode: Episode) -> str:
         told = [turn.observation for turn in episode.turns if len(turn.messages) != 1]
@@ -197,13 +209,9 @@ class Dialogue:
         return self.form.render({**episode.row, "prompt": prompt}, self.tokenizer)
 
 
-def _calling(call: Any) -> Message:
-    return {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]}
-
-
-def _with_any_chat(row: Row) -> Row:
-    """Return a row after whose prompt the assistant begins a turn, as it does after any reply."""
-    return {**row, "prompt": [{"role": "user", "content": "?"}], "tools": None}
+def _any_row(is_chat: bool, variables: Any) -> Row:
+    """Make a row after whose prompt the model begins a turn, as it does after any reply."""
+    return {"prompt": [{"role": "user", "content": "?"}] if is_chat else "", "chat_template_kwargs": variables}
 
 
 def _shortened(turn: Turn, characters: int) -> Turn:

@@ -10,7 +10,7 @@ import numpy as np
 from rlx.data.columns import PROMPT_NAMES, find_column
 from rlx.data.formats import read_source
 from rlx.data.held_out import MAX_SCORED, Past, hold_out, row_keys, split, text_key
-from rlx.data.rows import PROBLEM, Row, prompt_key, row_json, with_values
+from rlx.data.rows import PROBLEM, Row, prompt_key, row_json, with_messages, with_values
 from rlx.data.sources import ColumnOptions, DataOptions, eval_sets, load_rows
 from rlx.errors import UserError
 from rlx.io.console import Display, warn
@@ -39,7 +39,7 @@ def checked_task(task: Task) -> Task:
             raise UserError(f"a task's {name} must be a list of one or more dicts, each with a 'prompt'")
     if not isinstance(task.rewards, list | tuple):
         raise UserError("a task's rewards must be a list of functions")
-    return task
+    return dataclasses.replace(task, **{x: with_messages(getattr(task, x)) for x in ("train", "held_out", "test")})
 
 
 def _with_episodes(task: Task) -> Task:
