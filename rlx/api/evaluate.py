@@ -14,7 +14,7 @@ from rlx.api.policy import Policy
 from rlx.api.prompt_records import run_record
 from rlx.api.rewards import build_rewards
 from rlx.api.setup import algorithm_factory, set_up
-from rlx.api.tools import TaskToolOptions, with_tools
+from rlx.api.tools import with_tools
 from rlx.config.code_hash import is_unchanged
 from rlx.config.schema import Size, Values, flag, keyword_schema, merged, parse, require_known, with_defaults
 from rlx.data.held_out import Past, row_keys
@@ -44,6 +44,7 @@ from rlx.supervised.examples import read_examples, tokenised
 from rlx.supervised.fitting import Fitter
 from rlx.supervised.options import PreferenceOptions
 from rlx.tasks.load import evaluation_rows, load_task_rows, problem_keys
+from rlx.tasks.options import TaskOptions
 from rlx.tasks.task import Task
 
 _SAMPLES = 8
@@ -135,9 +136,7 @@ def evaluate_samples(policy: Policy, request: EvalRequest) -> dict[str, Any]:
 def _task_and_sets(values: Values, request: EvalRequest) -> tuple[Task, dict[str, tuple[str, Sequence[Row]]]]:
     options, display = parse(EvalOptions, values), request.display
     if options.data:
-        sets = request.sets(
-            values, lambda at: load_task_rows(at, options, bool(options.environment_factory), display), row_keys
-        )
+        sets = request.sets(values, lambda at: load_task_rows(at, options, display), row_keys)
         return _with_tools(Task([], [], [answer_match]), values), sets
     task = _with_tools(task_from(values), values)
     get_keys = functools.partial(problem_keys, task.environment)
@@ -146,7 +145,7 @@ def _task_and_sets(values: Values, request: EvalRequest) -> tuple[Task, dict[str
 
 
 def _with_tools(task: Task, values: Values) -> Task:
-    return with_tools(task, parse(TaskToolOptions, merged(task.defaults, values)))
+    return with_tools(task, parse(TaskOptions, merged(task.defaults, values)))
 
 
 def _warn_of_changes(run: SavedRun, used: Values, task: Task, grader: Grader, display: Display) -> None:

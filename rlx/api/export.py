@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import safetensors
@@ -47,7 +47,7 @@ def export(
         raise UserError(f"{saved} was trained without --lora-rank, so it has no adapter: leave out --adapter")
     folder, model = Path(out).resolve(), saved.model(step := saved.step(checkpoint))
     generation = Generation.resolve(parse(GenerationOptions, saved.options), model)
-    used_tools = saved.summary.get("data", {}).get("tools")
+    used_tools = saved.summary.get("data", {}).get("tools", ())
     if used_tools or model.is_built_in:  # So that transformers renders what was trained on.
         template = with_tools(model.tokenizer.template) if used_tools else model.tokenizer.template
         model = dataclasses.replace(model, tokenizer=dataclasses.replace(model.tokenizer, chat_template=template))
@@ -62,7 +62,7 @@ def export(
             write_adapter(draft, model, lora, params, base or str(folder / _BASE))
         else:
             write_model(draft, model, model.params(seed=0))
-        (draft / _CARD).write_text(model_card(generation, adapter, step), encoding="utf-8")
+        (draft / _CARD).write_text(model_card(generation, adapter, step, used_tools), encoding="utf-8")
     Display().note(f"These are the weights of step {step}.")
     if habits := _prompting_habits(generation):
         Display().note(f"The run used {', '.join(habits)}. {Path(out, _CARD)} shows how to prompt the export likewise.")
@@ -108,7 +108,7 @@ def _whole_or_nothing(folder: Path) -> Iterator[Path]:
                 draft.rename(folder)
 
 
-def model_card(generation: Generation, is_adapter: bool, step: int) -> str:
+def model_card(generation: Generation, is_adapter: bool, step: int, tools: Sequence[str] = ()) -> str:
     kind, loader = ("LoRA adapter", "AutoPeftModelForCausalLM") if is_adapter else ("model", "AutoModelForCausalLM")
     code = [
         *([f"from peft import {loader}"] if is_adapter else []),
@@ -118,7 +118,7 @@ def model_card(generation: Generation, is_adapter: bool, step: int) -> str:
         "tokenizer = AutoTokenizer.from_pretrained(folder)",
         f"model = {loader}.from_pretrained(folder, dtype='float32')",
         "",
-        *_prompting(generation),
+        *_prompting(generation, tools),
         *_generating(generation),
         "print(tokenizer.decode(output[0, inputs['input_ids'].shape[1] :], skip_special_tokens=True))",
     ]
@@ -131,12 +131,12 @@ def model_card(generation: Generation, is_adapter: bool, step: int) -> str:
     return "\n".join([*opening, "```python", *code, "```", ""])
 
 
-def _prompting(generation: Generation) -> list[str]:
+def _prompting(generation: Generation, tools: Sequence[str]) -> list[str]:
     form = generation.form
     lines = ["prompt = 'Your prompt'"]
     if form.template is not None:
         lines.append(f"prompt = {form.template!r}.replace('{{prompt}}', prompt)  # Likewise for any other column.")
-    if not form.chat:
+    if not (form.chat or tools):
         before = "" if form.system_prompt is None else repr(form.system_prompt + "\n\n") + " + "
         return [*lines, f"inputs = tokenizer({before}prompt, return_tensors='pt')"]
     system = "" if form.system_prompt is None else f"{{'role': 'system', 'content': {form.system_prompt!r}}}, "
@@ -145,6 +145,7 @@ def _prompting(generation: Generation) -> list[str]:
         f"messages = [{system}{{'role': 'user', 'content': prompt}}]",
         "inputs = tokenizer.apply_chat_template(",
         "    messages, add_generation_prompt=True, return_dict=True, return_tensors='pt',",
+        *([f"    tools=[{', '.join(tools)}],  # Define or import these first."] if tools else []),
         *([f"    **{form.variables!r},"] if form.variables else []),
         ")",
     ]

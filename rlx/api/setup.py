@@ -20,13 +20,12 @@ from rlx.api.catalog import (
 from rlx.api.labellers import with_refitting
 from rlx.api.model_choice import model_in, model_schema
 from rlx.api.rewards import build_rewards
-from rlx.api.tools import TaskToolOptions, with_tools
+from rlx.api.tools import with_tools
 from rlx.config import user_code
 from rlx.config.schema import Options, Values, keyword_schema, merged, parse, plain_values, require_known
 from rlx.control.build import CONTROL, ControlInputs
 from rlx.control.catalog import ENVIRONMENTS
 from rlx.data.held_out import Past
-from rlx.data.sources import DataOptions
 from rlx.errors import UserError
 from rlx.io.console import Display
 from rlx.models.source import ModelSource
@@ -41,6 +40,7 @@ from rlx.rollout.problem import ModelInputs, ScoringOptions
 from rlx.supervised.build import SUPERVISED
 from rlx.supervised.options import PreferenceOptions
 from rlx.tasks.load import data_task
+from rlx.tasks.options import TaskOptions
 from rlx.tasks.task import Task
 from rlx.training.method import Inputs, Method, RunOptions, Setup, Shared
 from rlx.training.options import ModelOptions
@@ -158,8 +158,8 @@ def _task(
     if values.get("data") is None:
         task = shared.once(make_task, task_spec(values), keywords)
     else:
-        task = shared.once(data_task, parse(DataOptions, values), past, display, "environment_factory" in values)
-    return shared.once(with_tools, task, parse(TaskToolOptions, merged(task.defaults, values)))
+        task = shared.once(data_task, parse(TaskOptions, values), past, display)
+    return shared.once(with_tools, task, parse(TaskOptions, merged(task.defaults, values)))
 
 
 def _task_defaults(task: Task, algorithm: Any, schemas: Schemas) -> dict[str, Any]:

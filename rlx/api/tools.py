@@ -7,23 +7,17 @@ from typing import Any
 from rlx.api.rewards import code_limits
 from rlx.config import user_code
 from rlx.config.schema import flag, merged
-from rlx.data.sources import SourceOptions
 from rlx.errors import UserError
-from rlx.rewards.options import CodeOptions
-from rlx.rollout.problem import ToolOptions
 from rlx.tasks.builtin.tools import calculator, python_tool
 from rlx.tasks.load import with_tool_rows
+from rlx.tasks.options import TaskOptions
 from rlx.tasks.task import Task
 from rlx.tasks.tools import Tools
 
 TOOLS: dict[str, Any] = {"calculator": calculator, "python": python_tool}
 
 
-class TaskToolOptions(ToolOptions, CodeOptions, SourceOptions):
-    """All the options that a task's tools depend on."""
-
-
-def with_tools(task: Task, options: TaskToolOptions) -> Task:
+def with_tools(task: Task, options: TaskOptions) -> Task:
     """Return the task with `Tools` as its environment, if it or the options have any. The options' replace its own."""
     has_tools = isinstance(task.environment, Tools)
     if options.tools is None and options.environment_factory is None and not has_tools:
@@ -42,7 +36,7 @@ def with_tools(task: Task, options: TaskToolOptions) -> Task:
     return with_tool_rows(dataclasses.replace(task, environment=tools, rewards=rewards))
 
 
-def _find_tool(spec: Any, options: TaskToolOptions) -> Any:
+def _find_tool(spec: Any, options: TaskOptions) -> Any:
     if (tool := user_code.find(spec, "tool", TOOLS)) is not python_tool:
         return tool
     if not (options.run_code or options.run_code_unconfined):

@@ -46,13 +46,17 @@ def choose_prompts(rows: Rows, given: str | None, source: str) -> Choice:
     return _with_context(rows, choice) if any(map(is_messages, choice.values)) else choice
 
 
-def without_replies(chats: Choice) -> tuple[Choice, list[Any]]:
-    """Take the final replies off whole chats, which are those in any column but `prompt`. Return each one's last."""
+def without_replies(chats: Choice, has_tools: bool = False) -> tuple[Choice, list[Any]]:
+    """Take the final replies off whole chats, which are those in any column but `prompt`. Return each one's last.
+
+    A model that has tools must make its own calls, so there the final calls and their results go too.
+    """
+    roles = ("assistant", "tool") if has_tools else ("assistant",)
     prompts, replies, is_whole = [], list[Any](), plain_name(chats.names[0]) != "prompt"
     for chat in chats.values:
         replies.append(None)
-        while is_whole and is_messages(chat) and len(chat) > 1 and chat[-1]["role"] == "assistant":
-            chat, replies[-1] = chat[:-1], replies[-1] or chat[-1]
+        while is_whole and is_messages(chat) and len(chat) > 1 and chat[-1]["role"] in roles:
+            chat, replies[-1] = chat[:-1], replies[-1] or (chat[-1] if chat[-1]["role"] == "assistant" else None)
         prompts.append(chat)
     return Choice(prompts, chats.names), replies
 

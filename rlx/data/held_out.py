@@ -26,7 +26,7 @@ _ONE_PROMPT = "the data has one distinct prompt, so none can be held out: add ro
 def prompt_text(prompt: Any) -> str:
     """Reduce a prompt to what it asks, so that it is the same as text or as a chat, with any white space."""
     if isinstance(prompt, list) and all(isinstance(message, dict) for message in prompt):
-        asked = [message for message in prompt if message.get("role") != "assistant"] or prompt
+        asked = [message for message in prompt if message.get("role") not in ("assistant", "tool")] or prompt
         return "\n".join(prompt_text(message.get("content")) for message in asked)
     return " ".join(unicodedata.normalize("NFC", str(prompt)).split())
 

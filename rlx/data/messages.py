@@ -1,6 +1,7 @@
 """Read chats as people save them (OpenAI, ShareGPT, Gemini, Alpaca) into messages with a role and a text content."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,12 +11,14 @@ from rlx.models.chat import Message, Messages, from_json
 
 Answer = str | Message  # The assistant's message where it has tool calls or reasoning, and otherwise its text.
 
+_CALLING = ("function_call", "tool_call")
 _NAMES = {
     "system": ("system", "developer"),
-    "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "ai", "function_call"),
-    "tool": ("tool", "observation", "function", "function_response", "ipython"),
+    "user": ("user", "human", "prompter"),
+    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "ai", *_CALLING),
+    "tool": ("tool", "observation", "function", "function_response", "tool_response", "ipython"),
 }
+_TAGGED_RESULT = re.compile(r"(?s)\s*<tool_response>\n?((?:(?!</tool_response>).)*?)\n?</tool_response>\s*")
 _ROLES = {name: role for role, names in _NAMES.items() for name in names}
 
 
@@ -43,10 +46,11 @@ def normalized(value: Any, place: str) -> Any:
 def _message(message: Message, place: str) -> Message:
     given = chat.filled(message)
     name = str(given.get("role", given.get("from", "user" if "parts" in given else "")))
-    role = _ROLES.get(name.strip().lower(), name)
+    plain = name.strip().lower().replace("-", "_")
+    role = _ROLES.get(plain, name)
     content = next((given[key] for key in ("content", "value", "parts") if key in given), None)
     calls = given.get("tool_calls") or given.get("function_call")
-    if name.lower() == "function_call":
+    if plain in _CALLING:
         calls, content = content, None
     if calls := from_json(calls):
         message["tool_calls"] = [_call(call, place) for call in (calls if isinstance(calls, list) else [calls])]
@@ -56,19 +60,28 @@ def _message(message: Message, place: str) -> Message:
         parts = [
             {"text": x} if isinstance(x, str) else x for x in (content if isinstance(content, list) else [content])
         ]
-        if role == "tool" and not all(isinstance(x, dict) and {"text"} <= x.keys() <= {"type", "text"} for x in parts):
-            content = json.dumps(content, ensure_ascii=False, default=str)
+        are_parts = isinstance(content, list) and content and all(map(_is_text_part, content))
+        if role == "tool" and not (are_parts or _is_text_part(content)):
+            content = json.dumps(message.get("content", content), ensure_ascii=False, default=str)
         else:
-            texts = [(_part_text(part, place), part.get("thought")) for part in parts]
+            texts = [
+                (_part_text(x, place), x.get("thought") or x.get("type") in ("reasoning", "thinking")) for x in parts
+            ]
             content = "".join(text for text, is_thought in texts if not is_thought)
             if thought := "".join(text for text, is_thought in texts if is_thought):
                 message["reasoning_content"] = thought
+    elif role == "tool" and (tagged := _TAGGED_RESULT.fullmatch(str(content))):
+        content = tagged[1]  # The template writes the tags.
     elif content is None and role in ("assistant", "tool"):
         content = ""
     elif isinstance(content, int | float):
         content = str(content)
     replaced = () if given.keys() >= {"role", "content"} else ("from", "value", "parts")
     return {key: x for key, x in message.items() if key not in replaced} | {"role": role, "content": content}
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and {"text"} <= part.keys() <= {"type", "text"}
 
 
 def _part_text(part: Any, place: str) -> str:

@@ -84,7 +84,8 @@ class PromptFormat:
             if not isinstance(own, dict):
                 raise UserError(f"chat_template_kwargs must be a JSON object, not {own!r:.60}")
             variables = {**(self.variables or {}), **own, "messages": messages, "add_generation_prompt": asks}
-            variables["tools"] = tool_schemas(row.get("tools")) or tool_schemas(variables.get("tools")) or None
+            cells = (row.get("tools"), row.get("functions"), variables.get("tools"))
+            variables["tools"] = next(filter(None, map(tool_schemas, cells)), None)
             return tokenizer.render_chat(**variables | fixed)
         except UserError as error:
             raise UserError(f"{row_location(row)}: {error}") from error

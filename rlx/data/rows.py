@@ -40,7 +40,7 @@ class Columns:
     answer: str | None = None
 
 
-def read_rows(source: str, columns: Columns) -> Rows:
+def read_rows(source: str, columns: Columns, has_tools: bool = False) -> Rows:
     """Read a source's rows with their own columns, and add `prompt` and `answer` beside them."""
     rows = read_source(source, [*filter(None, (columns.prompt, columns.answer)), *PROMPT_NAMES, *ANSWER_NAMES])
     prompts = choose_prompts(rows, columns.prompt, source)
@@ -50,7 +50,7 @@ def read_rows(source: str, columns: Columns) -> Rows:
         if not (isinstance(prompt, str) or is_messages(prompt)):
             raise UserError(f"{row.place}: a prompt is text, or a list of messages with role and content")
     answers = choose_answers(rows, columns.answer, source, prompts.names)
-    prompts, replies = without_replies(prompts)
+    prompts, replies = without_replies(prompts, has_tools)
     if answered := len(rows) - replies.count(None):
         use = "" if answers else ", and is the answer"
         rows.notes.append(f"{source}: the last assistant message of {answered} rows is not in the prompt{use}")

@@ -79,8 +79,8 @@ def option_as_source(name: str, value: Any, folder: epath.Path | None) -> Any:
     return as_source(value, name, folder) if name in ("data", "eval_data", "test_data") else value
 
 
-def load_rows(source: str, options: ColumnOptions, display: Display) -> Sequence[Row]:
-    rows = read_rows(source, Columns(options.prompt_column, options.answer_column))
+def load_rows(source: str, options: ColumnOptions, display: Display, has_tools: bool = False) -> Sequence[Row]:
+    rows = read_rows(source, Columns(options.prompt_column, options.answer_column), has_tools)
     for note in rows.notes:
         display.note(note)
     return rows

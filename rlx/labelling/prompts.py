@@ -70,7 +70,7 @@ def assign_prompts(writer: Writer, given: Values, schema: type[WritingOptions], 
     values = {name: x for name, x in inherited.items() if name in carried or name in given}
     refuse_data_options(values)
     task = task_from(values) if task_spec(values) else _task_from_data(parse(schema, values), writer, display)
-    if task.environment is not None:
+    if task.environment is not None or (inherited.get("environment_factory") and not given.keys() & {"data", "task"}):
         raise UserError("this works on single answers, and the task has an environment")
     options = parse(schema, {**task.defaults, **values})
     generation = Generation.resolve(options, writer.source)

@@ -148,7 +148,11 @@ def render(template: str, messages: Messages, variables: Mapping[str, Any]) -> s
     messages = list(map(cleaned, messages))
     if variables.get("tools") or any(message.get("tool_calls") or message["role"] == "tool" for message in messages):
         template = with_tools(template)
-    return _render(template, messages, variables)
+    text = _render(template, messages, variables)
+    for message in (message for message in messages if message["role"] not in ("system", "user", "assistant", "tool")):
+        if message["content"].strip() not in text:
+            raise UserError(f"the model's chat template leaves out the role {message['role']!r:.40}: rename it")
+    return text
 
 
 @functools.cache

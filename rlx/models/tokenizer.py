@@ -90,7 +90,7 @@ class Tokenizer:
         """Break up every added token that `text` spells, such as the end token, so that it is encoded as text."""
         found = self._core.encode(text, add_special_tokens=False)
         spans = (span for index, span in zip(found.ids, found.offsets, strict=True) if index in self._added_ids)
-        cuts = [(start + end) // 2 for start, end in spans if end - start > 1]
+        cuts = [end - len(text[start:end].lstrip()) + 1 for start, end in spans if len(text[start:end].strip()) > 1]
         if not cuts:
             return text
         return BREAK.join(self.as_text(text[start:end]) for start, end in itertools.pairwise([0, *cuts, len(text)]))

@@ -15,6 +15,7 @@ from typing import Any
 Future = concurrent.futures.Future[Any]
 _Job = tuple[Future, Callable[[], Any]]
 
+_SECONDS_TO_ANSWER = 2
 _starting_loop = threading.Lock()
 
 
@@ -62,20 +63,30 @@ def in_thread(work: Callable[[], Any]) -> Future:
 def event_loop() -> asyncio.AbstractEventLoop:
     """Return the process's one event loop. A client that a function keeps is bound to the first that it meets."""
     with _starting_loop:
-        return _start_loop()
+        return _start_loop()[0]
+
+
+def replace_blocked_loop() -> None:
+    """Leave the event loop behind if a coroutine blocks it, since nothing else could ever run there."""
+    with _starting_loop:
+        loop, worker = _start_loop()
+        loop.call_soon_threadsafe((has_answered := threading.Event()).set)
+        if not has_answered.wait(_SECONDS_TO_ANSWER):
+            worker.interrupt()
+            _start_loop.cache_clear()
 
 
 @functools.cache
-def _start_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
+def _start_loop() -> tuple[asyncio.AbstractEventLoop, Worker]:
+    loop, worker = asyncio.new_event_loop(), Worker()
 
     def run() -> None:
         while True:
             with contextlib.suppress(SystemExit, KeyboardInterrupt):  # From a task, whose awaiter gets it too.
                 loop.run_forever()
 
-    in_thread(run)
-    return loop
+    worker.submit(run)
+    return loop, worker
 
 
 def do_not_wait_at_exit() -> None:

@@ -142,6 +142,8 @@ def _raised(error: BaseException) -> Fault:
     text, reason = f"raised {type(error).__name__}{lines[-1] if lines else ''}", str(error)[:_LONGEST_REASON]
     if "main thread" in reason:
         reason += " (async functions, and all under --reward-timeout, run in another)"
+    elif "same thread" in reason:
+        reason += " (an environment is made in a thread of its own, unless you give --no-concurrent-tools)"
     return Fault(text, None if "Timeout" in type(error).__name__ else text, reason)
 
 

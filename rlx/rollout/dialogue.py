@@ -13,7 +13,7 @@ from rlx.data.prompts import PromptFormat
 from rlx.data.rows import Row, with_values
 from rlx.errors import UserError
 from rlx.generation.stopping import Stopping
-from rlx.models.chat import TRIAL_CALL
+from rlx.models.chat import TRIAL_CALL, Message
 from rlx.models.tokenizer import Tokenizer
 from rlx.tasks.environment import Action, Episode, TextEnvironments, Turn
 from rlx.tasks.tool_format import ReadMessage, message_reader
@@ -48,7 +48,11 @@ class Dialogue:
         """Start an episode for each row. Its own row has the prompt that the environment gave it."""
         episodes = [Episode(row, self.has_tools) for row in rows]
         for episode, prompt in zip(episodes, where(lambda: self.environments.reset(episodes, seeds)), strict=True):
-            episode.row = episode.row if prompt == episode.row["prompt"] else with_values(episode.row, prompt=prompt)
+            if prompt != (given := episode.row["prompt"]):
+                *earlier, last = prompt
+                own = given if isinstance(given, str) else given[-1]["content"]
+                content = own + self.tokenizer.as_text(last["content"][len(own) :])
+                episode.row = with_values(episode.row, prompt=[*earlier, last | {"content": content}])
         return episodes
 
     def respond(
@@ -116,8 +120,25 @@ class Dialogue:
         # A text environment's actions may have a fixed length, and then one that takes the last tokens is whole.
         is_whole = not is_cut or len(ids) < room or (not self.has_tools and len(ids) == room == self.max_turn_tokens)
         text = self.stopping.trim(self._spelt(ids) if self.has_tools else self.tokenizer.decode([ids])[0])
-        message = self.read_message(text) if self.has_tools else {"role": "assistant", "content": text}
+        message: Message | None = {"role": "assistant", "content": text}
+        if self.has_tools:
+            message = self.read_message(self._opened(json.dumps(episode.row.get("chat_template_kwargs"))) + text)
         return Action(text, message or {"role": "assistant", "content": text}, is_whole, is_last, message is None)
+
+    @functools.cached_property
+    def _opened(self) -> Callable[[str], str]:
+        """From a row's template variables to the tag with which a reasoning model's template begins each turn."""
+
+        @functools.cache
+        def tag(variables: str) -> str:
+            prompt = self._bare_form.render(_any_row(True, json.loads(variables)), self.tokenizer)
+            return "<think>" if prompt.rstrip().endswith("<think>") else ""
+
+        return tag
+
+    @property
+    def _bare_form(self) -> PromptFormat:
+        return dataclasses.replace(self.form, template=None, system_prompt=None)
 
     def _spelt(self, ids: list[int]) -> str:
         """Decode a turn with its special tokens, which may be the tags of a call."""
@@ -181,14 +202,12 @@ class Dialogue:
 
     @functools.cached_property
     def _encode_action(self) -> Callable[[str], list[int]]:
-        form = dataclasses.replace(self.form, template=None, system_prompt=None)
-
         @functools.lru_cache(4096)
         def encode(key: str) -> list[int]:
             is_chat, variables, action = json.loads(key)
             calling = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": action}]}
             answer = action if isinstance(action, str) else calling
-            return form.reply_ids(_any_row(is_chat, variables), answer, self.tokenizer)
+            return self._bare_form.reply_ids(_any_row(is_chat, variables), answer, self.tokenizer)
 
         return encode
 

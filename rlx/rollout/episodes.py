@@ -83,14 +83,15 @@ def play(
 def _with_own_prompts(
     dialogue: Dialogue, prompts: Prompts, rows: Mapping[int, Sequence[Row]], episodes: dict[Any, Episode], size: int
 ) -> Prompts:
-    """Put in the prompts that environments have added to.
+    """Put in the prompts that environments have rewritten.
 
     A group shares what its episodes' prompts begin with, as far as that fits. Each then reads the rest of its own.
     """
     prompts, width = Prompts(*map(np.array, prompts)), prompts.tokens.shape[-1]
     for m, b in {at[:2] for at, episode in episodes.items() if episode.row is not rows[at[0]][at[1]]}:
         group = [episodes[m, b, g] for g in range(size)]
-        own = dialogue.prompt_ids(group)
+        are_alike = all(episode.row["prompt"] == group[0].row["prompt"] for episode in group)
+        own = dialogue.prompt_ids(group[:1]) * size if are_alike else dialogue.prompt_ids(group)
         shared = os.path.commonprefix(own)[:width]  # noqa: RUF071
         prompts.tokens[m, b], prompts.mask[m, b] = Prompts.pad([shared], width)
         for episode, ids in zip(group, own, strict=True):

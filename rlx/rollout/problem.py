@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
 import optax
-from pydantic import PositiveFloat
 
-from rlx.config.schema import MAY_CHANGE, Count, Follows, Idle, OneOrMore, Options, Size, Text, flag, function_name
+from rlx.config.schema import Follows, Idle, Options, Size, Text, flag, function_name
 from rlx.data.held_out import Past, PromptRecord
 from rlx.data.overlap import count_trained_on, first_prompts, keep_apart
-from rlx.data.prompts import PromptSet
+from rlx.data.prompts import PromptFormat, PromptSet
 from rlx.data.rows import Row, hash_rows, prompt_key
 from rlx.data.sources import ColumnOptions, HeldOutOptions, SourceOptions, eval_sets
 from rlx.errors import UserError
@@ -27,6 +26,7 @@ from rlx.rollout.grading import Grader
 from rlx.rollout.results import Diversity
 from rlx.tasks.environment import Episode, TextEnvironments
 from rlx.tasks.load import evaluation_rows, load_task_rows, problem_keys
+from rlx.tasks.options import ToolOptions
 from rlx.tasks.task import Task
 from rlx.tasks.tools import Tools
 from rlx.training.method import Inputs
@@ -49,19 +49,6 @@ class EpisodeOptions(Options):
     """The most tokens in one turn of an episode. Default: the task's, else 32, or with tools --max-new-tokens."""
     hindsight_template: Annotated[Text | None, Follows("task"), _NO_HINDSIGHT] = None
     """The {prompt} with the episode's last observation as {outcome}, for credit in hindsight and a warm start."""
-
-
-class ToolOptions(Options):
-    tools: Annotated[list[Any] | None, OneOrMore, Follows("task")] = None
-    """Functions that the model may call: calculator, python, or FILE.py:FUNC with type hints and a docstring."""
-    environment_factory: Annotated[Any, Follows("task")] = None
-    """FILE.py:CLASS of an environment as TRL has them, whose methods are tools. It needs no --data."""
-    max_tool_calling_iterations: Annotated[Count | None, Follows("task")] = None
-    """The most turns whose calls are made. One more turn follows them. Default: no limit but --max-new-tokens."""
-    tool_timeout: Annotated[PositiveFloat | None, Follows("task"), MAY_CHANGE] = None
-    """The seconds that the calls of one turn may take. The result of a late call is an error. Default: 30."""
-    concurrent_tools: Annotated[bool | None, Follows("task"), MAY_CHANGE] = None
-    """Make a batch's calls at once, in threads. Otherwise they run in turn, with no time limit. Default: at once."""
 
 
 class ScoringOptions(SourceOptions, EpisodeOptions, ToolOptions, ColumnOptions, RewardOptions, GenerationOptions):
@@ -115,7 +102,7 @@ def build_dialogue(options: ScoringOptions, generation: Generation, task: Task) 
     dialogue = Dialogue(
         task.environment if isinstance(task.environment, Tools) else TextEnvironments(task.environment),
         generation.model.tokenizer,
-        generation.form,
+        _prompt_format(generation, task),
         generation.stopping,
         max_turns=turns,
         max_turn_tokens=min(options.max_turn_tokens or limit, limit),
@@ -125,6 +112,11 @@ def build_dialogue(options: ScoringOptions, generation: Generation, task: Task) 
     if dialogue.has_tools:
         _ = dialogue.read_message  # Now, since it refuses a template whose calls cannot be read.
     return dialogue
+
+
+def _prompt_format(generation: Generation, task: Task) -> PromptFormat:
+    """Return the run's prompt format. Only a chat template can show tools."""
+    return dataclasses.replace(generation.form, chat=True) if isinstance(task.environment, Tools) else generation.form
 
 
 def build_grader(options: ScoringOptions, generation: Generation, task: Task, rewards: Rewards) -> Grader:
@@ -149,12 +141,17 @@ def build_prompts(
     """Tokenise a task's prompts, with any tools' schemas, and with room for what an environment's reset adds."""
     if grader.dialogue is None or not isinstance(tools := grader.dialogue.environments, Tools):
         return generation.prompts(rows, limit, kind, display)
+    generation = dataclasses.replace(generation, form=grader.dialogue.form)
     prompts = generation.prompts(list(map(tools.with_schemas, rows)), limit, kind, display)
     if tools.environment_factory is not None:
         tried, added = prompts.draw(0, 0, _TRIAL_RESETS), list[int]()
         for index, before in zip(tried, prompts.encode(tried).mask.sum(-1).tolist(), strict=True):
             (ids,) = grader.dialogue.prompt_ids(grader.dialogue.start([prompts.rows[index]], [f"trial {len(added)}"]))
             added.append(len(ids) - before)
+        if not (any(added) or generation.form.template or any(prompts.rows[index]["prompt"] for index in tried)):
+            raise UserError(
+                "the environment's reset gives no prompt, so give --data with a `prompt` or --prompt-column"
+            )
         prompts.longest = min(prompts.longest + 2 * max(added), generation.room)
         prompts.mean_length += sum(added) / len(added)
     return prompts
@@ -175,7 +172,7 @@ def _build_problem(options: ProblemOptions, inputs: ModelInputs) -> Problem:
     evaluation_rows(task, options.eval_split)
     sources = eval_sets(options.eval_data) or {"": options.data or "the task"}
     sets = {  # The task holds the first set already.
-        name: load_task_rows(source, options, bool(options.environment_factory), display) if number else task.held_out
+        name: load_task_rows(source, options, display) if number else task.held_out
         for number, (name, source) in enumerate(sources.items())
     }
     prompt_keys = functools.partial(problem_keys, task.environment)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,9 +66,9 @@ class Demonstrations:
 
     def _from_episodes(self, dialogue: Dialogue, episodes: list[Episode]) -> _Drawn:
         """Encode episodes. Every other one is told its outcome, since a small model must learn to read that."""
-        ids = dialogue.prompt_ids(episodes)
-        if self.model.is_built_in or not dialogue.has_tools:
-            ids[::2] = dialogue.hindsight_ids(episodes[::2])
+        ids: list[Any] = [None] * len(episodes)
+        tell = dialogue.hindsight_ids if self.model.is_built_in or not dialogue.has_tools else dialogue.prompt_ids
+        ids[::2], ids[1::2] = tell(episodes[::2]), dialogue.prompt_ids(episodes[1::2])
         room = self.model.architecture.context - self.max_new_tokens
         ids = [row[-room:] for row in ids]
         prompts = Prompts.pad(ids, min(padded_length(max(map(len, ids)), _SMALLEST_BUCKET), room))

@@ -118,7 +118,7 @@ def _read(path: Any, is_stored: bool = False) -> dict[str, Any]:
 
 def _has_problem(layer: Mapping[str, Any]) -> bool:
     layers = [layer, *({"model": model} for model in swept_options(layer).get("model", ()))]
-    return bool({"task", "data"} & {*layer, *swept_options(layer)}) or any(
+    return bool({"task", "data", "environment_factory"} & {*layer, *swept_options(layer)}) or any(
         run_options(model_choice.model_in(merged(each))) for each in layers
     )
 

@@ -7,23 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from rlx.data.columns import PROMPT_NAMES, find_column
+from rlx.data.columns import find_chats, find_column
 from rlx.data.formats import read_source
+from rlx.data.formats.cells import as_prompt
 from rlx.data.held_out import MAX_SCORED, Past, hold_out, row_keys, split, text_key
 from rlx.data.rows import PROBLEM, Row, prompt_key, row_json, with_messages, with_values
-from rlx.data.sources import ColumnOptions, DataOptions, eval_sets, load_rows
+from rlx.data.sources import eval_sets, load_rows
 from rlx.errors import UserError
 from rlx.io.console import Display, warn
 from rlx.rewards.built_in import answer_match, numeric_match
 from rlx.rewards.extraction import gold_answers
 from rlx.tasks.environment import episode_return, success, with_first_prompt
+from rlx.tasks.options import TaskOptions
 from rlx.tasks.task import Task
 from rlx.tasks.tools import Tools
 
 _HINDSIGHT = {"hindsight_template": "This episode ended with: {outcome}\n\n{prompt}"}
 _EPISODE_DEFAULTS: dict[str, Any] = {"max_turns": 10, "max_turn_tokens": 32, **_HINDSIGHT}
 _PARTS = ("train", "held_out", "test")
-_FEW_ROWS = 10
+_FEW_ROWS, _EPISODE_ROWS = 10, 1024
 
 
 def checked_task(task: Task) -> Task:
@@ -53,22 +55,22 @@ def with_tool_rows(task: Task) -> Task:
     """Complete the rows and the defaults of a task whose environment is `Tools`."""
     parts: Any = {name: getattr(task, name) for name in _PARTS}
     if task.environment.environment_factory is not None:
-        rows = iter(_as_problems([row for each in parts.values() for row in each]))
+        joined = [row if "prompt" in row else {**row, "prompt": ""} for each in parts.values() for row in each]
+        rows = iter(_as_problems(joined, joined))
         parts = {name: [next(rows) for _ in each] for name, each in parts.items()}
     return dataclasses.replace(task, **parts, defaults={**_HINDSIGHT, **task.defaults})
 
 
-def _as_problems(rows: Sequence[Row]) -> Sequence[Row]:
-    """Prepare rows for an environment factory, whose `reset` may give the prompt and hold the problem.
+def _as_problems(rows: Sequence[Row], train: Sequence[Row], copies: int = 1) -> Sequence[Row]:
+    """Mark what tells apart the rows of an environment factory, where the training rows share a few prompts.
 
-    Where the prompts do not tell the rows apart, their other columns do. Copies of a few rows only ask for episodes.
+    Their other columns then hold the problem. If those are few too, `reset` draws it, and a row only asks for episodes.
     """
-    rows = [row if row.get("prompt") is not None else with_values(row, prompt="") for row in rows]
-    if 2 * len(set(map(prompt_key, rows))) > len(rows):
+    if not _are_few(list(map(prompt_key, train))) or PROBLEM in rows[0]:
         return rows
     texts = list(map(row_json, rows))
-    if len(set(texts)) < _FEW_ROWS and 2 * len(set(texts)) <= len(rows):
-        texts = [f"{number} {text}" for number, text in enumerate(texts)]
+    if len(set(map(row_json, train))) < _FEW_ROWS:
+        rows, texts = [*rows] * copies, [f"{number} {text}" for number, text in enumerate(texts * copies)]
         warn(
             "evaluation plays new episodes of the rows that are trained on, which differ only in what the "
             "environment's reset draws. If it has few problems, those are not held out"
@@ -76,9 +78,13 @@ def _as_problems(rows: Sequence[Row]) -> Sequence[Row]:
     return [with_values(row, **{PROBLEM: f"{text_key(text):x}"}) for row, text in zip(rows, texts, strict=True)]
 
 
+def _are_few(keys: Sequence[str]) -> bool:
+    return len(set(keys)) < _FEW_ROWS and len(set(keys)) <= max(len(keys) // 2, 1)
+
+
 def task_without_data() -> Task:
     """Make the task of an environment factory that draws its own problems."""
-    return Task([{"prompt": ""}] * 1024, [{"prompt": ""}] * 128, test=[{"prompt": ""}] * 128)
+    return Task([{"prompt": ""}] * _EPISODE_ROWS, [{"prompt": ""}] * 128, test=[{"prompt": ""}] * 128)
 
 
 def problem_keys(environment: Any, rows: Sequence[Row]) -> list[int]:
@@ -86,12 +92,22 @@ def problem_keys(environment: Any, rows: Sequence[Row]) -> list[int]:
     return row_keys(rows, has_environment=environment is not None and not isinstance(environment, Tools))
 
 
-def load_task_rows(source: str, options: ColumnOptions, has_factory: bool, display: Display) -> Sequence[Row]:
-    if not has_factory:
-        return load_rows(source, options, display)
-    rows = read_source(source, PROMPT_NAMES)
-    has_prompts = options.prompt_column or find_column(rows, *PROMPT_NAMES)
-    return _as_problems(load_rows(source, options, display) if has_prompts else rows)
+def load_task_rows(source: str, options: Any, display: Display) -> Sequence[Row]:
+    """Read a file's rows for a run that may have tools. `options` are those of data and of tools."""
+    if options.environment_factory is None:
+        return load_rows(source, options, display, has_tools=options.tools is not None)
+
+    def read(source: str, display: Display) -> Sequence[Row]:
+        rows = read_source(source, ["prompt"])
+        if options.prompt_column or options.answer_column or (find_chats(rows) and not find_column(rows, "prompt")):
+            return load_rows(source, options, display, has_tools=True)
+        # As in TRL, no other column is taken for the prompt, since it may be meant for `reset` alone.
+        return [row.with_value("prompt", as_prompt(row.get("prompt"), row.place) or "") for row in rows]
+
+    rows = read(source, display)
+    if source != options.data:
+        return _as_problems(rows, read(options.data, Display(silent=True)))
+    return _as_problems(rows, rows, copies=-(-_EPISODE_ROWS // len(rows)))
 
 
 def evaluation_rows(task: Task, split: str) -> Sequence[Row]:
@@ -100,9 +116,9 @@ def evaluation_rows(task: Task, split: str) -> Sequence[Row]:
     return task.test if split == "test" else task.held_out
 
 
-def data_task(options: DataOptions, past: Past, display: Display, has_factory: bool = False) -> Task:
+def data_task(options: TaskOptions, past: Past, display: Display) -> Task:
     """Make a task of a user's files, whose `answer` column gives the reward and the demonstrations."""
-    load = functools.partial(load_task_rows, options=options, has_factory=has_factory, display=display)
+    load = functools.partial(load_task_rows, options=options, display=display)
     train = load(str(options.data))
     if eval_data := next(iter(eval_sets(options.eval_data).values()), None):
         held_out = load(eval_data)

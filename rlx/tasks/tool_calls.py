@@ -2,13 +2,14 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rlx.parallel.signals import wait_for
-from rlx.parallel.threads import Future, Worker, event_loop
+from rlx.parallel.threads import Future, Worker, event_loop, replace_blocked_loop
 
 FAULTS = ("exception", "unknown", "malformed", "timeout", "too_long")
 
@@ -40,11 +41,9 @@ def start_call(
         inspect.signature(function).bind(**arguments)
     except TypeError as error:
         return refused_call(name, "malformed", f"Wrong arguments: {error}")
-    # transformers' schemas say that an argument may be null in a way that JSON Schema does not know.
-    nullable = (key for key, schema in validator.schema["properties"].items() if schema.get("nullable"))
-    left_out = {key for key in nullable if arguments.get(key, 0) is None}
     for misfit in validator.iter_errors(arguments):
-        if not left_out.intersection(misfit.path):
+        # transformers' schemas say that a value may be null in a way that JSON Schema does not know.
+        if not (misfit.instance is None and misfit.schema.get("nullable")):
             return refused_call(
                 name, "malformed", f"Wrong argument {'.'.join(map(str, misfit.path))}: {misfit.message}"
             )
@@ -89,6 +88,8 @@ def finish(calls: Sequence[Call], seconds: float) -> list[Result]:
     for call in [call for call in calls if not (call.future.cancel() or call.future.done())]:
         assert call.worker is not None
         call.worker.interrupt()
+    if any(isinstance(error, TimeoutError) for error in errors):
+        replace_blocked_loop()
     return [c.future.result() if e is None else _raised(e, seconds) for c, e in zip(calls, errors, strict=True)]
 
 
@@ -100,9 +101,12 @@ def as_text(value: Any) -> str:
 
 
 def _raised(error: BaseException, seconds: float) -> Result:
+    reason = ""
+    with contextlib.suppress(Exception):  # An exception's `__str__` is the user's code too.
+        reason = str(error)
     if isinstance(error, TimeoutError):
-        return _failure("timeout", str(error) or f"There was no result in {seconds:g} s.", error)
-    return _failure("exception", str(error) or type(error).__name__, error)
+        return _failure("timeout", reason or f"There was no result in {seconds:g} s.", error)
+    return _failure("exception", reason or type(error).__name__, error)
 
 
 def _failure(fault: str, reason: str, error: BaseException | None = None) -> Result:

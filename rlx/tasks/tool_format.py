@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from rlx.config.schema import function_name
+from rlx.data.formats.rows import FileRow, within_limits
 from rlx.errors import UserError, explaining
 from rlx.models.chat import TRIAL_CALL, Message
 
@@ -26,13 +26,14 @@ _CALL_FORMATS = (
 ReadMessage = Callable[[str], Message | None]
 
 
-def tool_schema(function: Any) -> dict[str, Any]:
+def tool_schema(name: str, function: Any) -> dict[str, Any]:
     """Make a function's JSON schema from its type hints and its docstring."""
     if not callable(function):
         raise UserError(f"a tool must be a function, not {function!r:.60}")
     needs = "needs type hints, and a docstring whose Args section describes each argument"
-    with explaining(f"the tool {function_name(function)} {needs}", Exception):
-        return _transformers().chat_template_utils.get_json_schema(function)
+    with explaining(f"the tool {name} {needs}", Exception):
+        schema = _transformers().chat_template_utils.get_json_schema(function)
+    return schema | {"function": schema["function"] | {"name": name}}
 
 
 def message_reader(trial: str) -> ReadMessage:
@@ -47,11 +48,9 @@ def message_reader(trial: str) -> ReadMessage:
 
 
 def _read(form: Any, text: str) -> Message | None:
-    # The templates of reasoning models write the opening tag themselves.
-    opened = "<think>" if "</think>" in text and "<think>" not in text else ""
-    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
+    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError, UserError):
         message = {"role": "assistant", "content": ""} | _transformers().chat_parsing.parse_response(
-            opened + text, form, prefix=""
+            text, form, prefix=""
         )
         if "tool_calls" in message:
             message["tool_calls"] = list(map(_checked, message["tool_calls"]))
@@ -64,6 +63,7 @@ def _checked(call: Any) -> dict[str, Any]:
     arguments = json.loads(arguments) if isinstance(arguments, str) else arguments  # As OpenAI's models write them.
     if not (isinstance(name, str) and isinstance(arguments, dict)):
         raise TypeError
+    within_limits(FileRow(arguments, "a call"))  # Rewards get a copy, which recurses.
     return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 

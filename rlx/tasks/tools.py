@@ -59,9 +59,8 @@ class Tools:
     _shown: set[Any] = dataclasses.field(default_factory=set, init=False, repr=False)
 
     def with_schemas(self, row: Row) -> Row:
-        """Return a row whose prompt is messages, and whose `tools` the chat template will show."""
-        prompt = [{"role": "user", "content": row["prompt"]}] if isinstance(row["prompt"], str) else row["prompt"]
-        return with_values(row, prompt=prompt, tools=self._schemas[self._kind(row)])
+        """Return the row with the `tools` that its chat template will show."""
+        return with_values(row, tools=self._schemas[self._kind(row)])
 
     @property
     def names(self) -> list[str]:
@@ -71,7 +70,8 @@ class Tools:
     def code(self) -> tuple[Any, ...]:
         """All of the user's code that an episode runs."""
         methods = (method for each in self._classes.values() for method in _methods(each).values())
-        return (*self.functions, *self._factories.values(), *methods)
+        constants = (pair for each in self._classes.values() for pair in vars(each).items() if pair[0].isupper())
+        return (*self.functions, *self._factories.values(), *methods, *constants)
 
     @functools.cached_property
     def reward(self) -> RewardFunction | None:
@@ -80,20 +80,24 @@ class Tools:
 
         def get_reward(environments: list[Any], **_: Any) -> list[Any]:
             calls = [start(self._workers[id(x)], getattr(x, "get_reward", lambda: None)) for x in environments]
-            return [call.result() for call in calls]
+            # After a hang an environment may be in any state, and is in another thread. A failure leaves it unscored.
+            has_hung = [getattr(self._workers[id(x)], "was_interrupted", False) for x in environments]
+            return [
+                None if hung and call.exception() else call.result() for call, hung in zip(calls, has_hung, strict=True)
+            ]
 
         get_reward.__name__ = min(scoring) if len(scoring) == 1 else "get_reward"
         get_reward.is_from_environment = True  # type: ignore[attr-defined]
         return get_reward if scoring else None
 
     def reset(self, episodes: Sequence[Episode], seeds: Sequence[str]) -> list[Any]:
-        """Give each episode an environment, and return its prompt. Instances serve again, as they may be slow to make.
+        """Give each episode an environment, and return its messages. Instances serve again, being slow to make.
 
         Python's and NumPy's global generators are seeded for each `reset`, so that episodes with one seed get one
         problem, and a resumed run gets the problems of the unbroken one.
         """
         if self.environment_factory is None:
-            return [episode.row["prompt"] for episode in episodes]
+            return [_messages(episode.row) for episode in episodes]
         prompts, taken = [], dict.fromkeys(self._factories, 0)
         with _keeping_random_state():
             for episode, seed in zip(episodes, seeds, strict=True):
@@ -148,7 +152,7 @@ class Tools:
         reset = functools.partial(slot.instance.reset, **columns)
         with naming("reset", row):
             added = wait_for(f"{type(slot.instance).__name__}.reset", lambda: start(slot.worker, reset).result())
-        *earlier, last = row["prompt"]
+        *earlier, last = _messages(row)
         return [*earlier, {**last, "content": last["content"] + ("" if added is None else as_text(added))}]
 
     def _slot(self, kind: str | None, number: int) -> _Slot:
@@ -192,9 +196,10 @@ class Tools:
     def _schemas(self) -> dict[str | None, list[dict[str, Any]]]:
         found = {}
         for kind, each in (self._classes or {None: object}).items():
-            tools = [*self.functions, *(x for name, x in _methods(each).items() if _is_tool(name))]
-            found[kind] = list(map(tool_schema, tools))
-            for name in repeated(map(function_name, tools)):
+            methods = [(name, method) for name, method in _methods(each).items() if _is_tool(name)]
+            tools = [*((function_name(function), function) for function in self.functions), *methods]
+            found[kind] = [tool_schema(name, function) for name, function in tools]
+            for name in repeated(name for name, _ in tools):
                 raise UserError(f"two tools are called {name}, and each needs a name of its own")
         return found
 
@@ -204,6 +209,10 @@ class Tools:
 
         tools = {kind: [schema["function"] for schema in each] for kind, each in self._schemas.items()}
         return {k: {x["name"]: Draft202012Validator(x["parameters"]) for x in each} for k, each in tools.items()}
+
+
+def _messages(row: Row) -> Any:
+    return [{"role": "user", "content": row["prompt"]}] if isinstance(row["prompt"], str) else row["prompt"]
 
 
 def _methods(kind: type) -> dict[str, Any]:

@@ -26,14 +26,6 @@ def double(n: int) -> int:
         n: A number.
     """
     return 2 * n
-
-
-class Game:
-    def reset(self, **_):
-        return "Play."
-
-    def get_reward(self):
-        return 1
 '''
 
 
@@ -54,7 +46,7 @@ class Dial:
         self.at += by
         return self.at
 
-    def get_reward(self):
+    async def get_reward(self):
         return self.goal / 1000
 
 
@@ -119,6 +111,8 @@ def test_tools_from_a_file_stay_with_their_run(tmp_path, monkeypatch, capfd):
     assert main(["train", "rloo", "--model", "run", "--dry-run"]) == 0
     assert "tool: double(n: integer) Doubles.\ntool: calculator(" in capfd.readouterr().out
 
+    assert "tools=[calculator, double]" in (rlx.export("run", "export") / "README.md").read_text()
+
     Path("mine.py").write_text(TOOL_FILE.replace("2 * n", "3 * n"))
     assert main(["train", "dr-grpo", "--out", "run", "--resume", "--steps", "2"]) == 2
     assert "the code of the tools has changed" in capfd.readouterr().err
@@ -145,7 +139,8 @@ def test_a_dry_run_shows_an_episode_and_the_tokens_that_are_trained_on(tmp_path,
     [
         (ROWS, 30),
         ([{"prompt": "Go.", "start": n // 2} for n in range(60)], 30),  # A row's copy stays on its side.
-        ([{"start": 1}, {"start": 2}] * 20, 40),  # Each copy asks for an episode.
+        ([{"id": n, "prompt": f"{n // 2}?", "start": 0} for n in range(60)], 30),
+        ([{"start": 1, "query": "Not a prompt."}, {"start": 2}], 1024),  # A row only asks for episodes.
     ],
 )
 def test_an_environments_rows_are_held_out_by_what_tells_them_apart(rows, problems, tmp_path):
@@ -153,6 +148,30 @@ def test_an_environments_rows_are_held_out_by_what_tells_them_apart(rows, proble
     setup = setup_of(data=tmp_path / "rows.jsonl", environment_factory=Ledger)
     assert len(setup.record.trained) + len(setup.record.held_out) == problems and setup.data["held_out_in_train"] == 0
     assert setup.learner.step.grader.rewards.names == ["Ledger"]
+    assert not any("Not a prompt" in setup.learner.prompts.text(n) for n in range(9))
+
+
+def test_an_environments_held_out_file_is_keyed_as_its_training_file_is(tmp_path, capfd):
+    for name, rows in (("train", ROWS * 2), ("eval", ROWS[:2] * 3)):
+        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    setup = setup_of(data=tmp_path / "train.jsonl", eval_data=tmp_path / "eval.jsonl", environment_factory=Ledger)
+    assert setup.data["repeats_left_out"] == 4
+
+
+def test_with_tools_a_whole_chat_is_asked_without_its_calls_and_is_held_out_as_in_sft(tmp_path):
+    calls = [{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}]
+    said = [{"role": "assistant", "tool_calls": calls}, {"role": "tool", "content": "9"}]
+    chats = [{"messages": [*row["prompt"], *said, {"role": "assistant", "content": "9"}]} for row in ROWS]
+    (file := tmp_path / "chats.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
+    online = setup_of(data=file, tools=[add])
+    assert all(len(row["prompt"]) == 1 and row["answer"] == "9" for row in online.learner.prompts.rows)
+    assert online.record.held_out == setup_of("sft", data=file).record.held_out
+
+
+@pytest.mark.parametrize("task", ["track", "route", "countdown", "brackets"])
+def test_a_task_of_text_prompts_takes_tools(task, tmp_path, capfd):
+    rlx.train("grpo", task=task, tools="calculator", max_new_tokens=200, dry_run=True, out=tmp_path)
+    assert "turn 2, trained on" in capfd.readouterr().out
 
 
 def test_options_reach_the_tools():
@@ -174,7 +193,10 @@ def test_options_reach_the_tools():
         ({"task": "sort", "tools": "calculater"}, "unknown tool 'calculater'"),
         ({"task": "sort", "tool_timeout": 3}, "--tool-timeout needs --tools"),
         ({"task": "key-door", "tools": "calculator"}, "has an environment of its own"),
-        ({"environment_factory": type("Mute", (), {"reset": lambda self, **_: None})}, "has no reward"),
+        (
+            {"environment_factory": type("Mute", (), {"reset": lambda self, **_: None}), "reward": length},
+            "gives no prompt",
+        ),
     ],
 )
 def test_options_that_do_not_fit_are_refused(options, cause):
@@ -210,3 +232,8 @@ def test_each_device_keeps_the_cache_of_its_own_episodes(tmp_path):
     """Were a row to go on from another's cache, the trainer's log-probabilities would not be the sampler's."""
     alone, in_sweep = on_devices(2, two_ways, tmp_path)
     assert alone == pytest.approx(in_sweep, abs=1e-4) and alone[2] > 2 and alone[3] < 1e-4
+
+
+def test_a_sweep_of_an_environment_takes_no_task(tmp_path, capfd):
+    rlx.sweep("hcapo", environment_factory=Dial, seeds=1, dry_run=True, out=tmp_path / "sweep")
+    assert "user: Turn the dial" in capfd.readouterr().out

@@ -1,5 +1,6 @@
 """Chats as people save them, and the rows and messages that must not be trained on."""
 
+import dataclasses
 import json
 
 import pandas
@@ -10,6 +11,7 @@ from rlx import UserError
 from rlx.data.answers import read_answers
 from rlx.data.comparisons import read_comparisons
 from rlx.data.examples import tool_names
+from rlx.data.messages import normalized
 from rlx.data.prompts import PromptFormat
 from rlx.data.rows import Columns, read_rows
 from rlx.models.tokenizer import byte_tokenizer
@@ -191,3 +193,28 @@ def test_messages_from_python_are_read_as_those_of_a_file():
     rows = [{"prompt": shared(("human", "Q"))}, {"prompt": [{"role": "User", "content": parts("Q")}]}]
     assert [row["prompt"] for row in checked_task(rlx.Task(rows, rows)).train] == [[user()]] * 2
     assert {PromptFormat(False).render(row, byte_tokenizer()) for row in rows} == {"user: Q\nassistant:"}
+
+
+@pytest.mark.parametrize(
+    ("given", "read"),
+    [
+        ({"role": "tool_response", "content": ["a", "b"]}, tool('["a", "b"]')),
+        ({"role": "tool", "content": {"a": None}}, tool('{"a": null}')),
+        ({"from": "function-response", "value": "<tool_response>\n7\n</tool_response>"}, tool("7")),
+        ({"from": "prompter", "value": "Q"}, user("Q")),
+        (
+            {"role": "assistant", "content": [{"type": "reasoning", "text": "Hm"}, {"type": "text", "text": "A"}]},
+            assistant("A") | {"reasoning_content": "Hm"},
+        ),
+    ],
+)
+def test_results_and_reasoning_keep_what_they_hold(given, read):
+    assert normalized([given], "a row") == [read]
+
+
+def test_a_role_that_the_template_would_leave_out_is_refused():
+    template = "{% for m in messages if m.role in ('user', 'assistant', 'ipython2') %}{{ m.content }}{% endfor %}"
+    tokenizer = dataclasses.replace(byte_tokenizer(), chat_template=template)
+    assert tokenizer.render_chat([user("Q"), {"role": "ipython2", "content": "7"}]) == "Q7"
+    with pytest.raises(UserError, match="leaves out the role 'critic'"):
+        tokenizer.render_chat([user("Q"), {"role": "critic", "content": "No."}])

@@ -9,12 +9,12 @@ import pytest
 import rlx
 from rlx.api.rewards import build_rewards
 from rlx.data.held_out import Past
-from rlx.data.sources import DataOptions
 from rlx.io.console import Display
 from rlx.rewards import time_limit
 from rlx.rewards.built_in import answer_match, exact_match, math_verify, numeric_match
 from rlx.rewards.options import RewardOptions
 from rlx.tasks.load import data_task
+from rlx.tasks.options import TaskOptions
 from rlx.tasks.task import Task
 
 GRADERS = [answer_match, numeric_match, math_verify, exact_match]
@@ -170,7 +170,7 @@ def test_a_missing_gold_answer_is_unscored(grader):
 def test_the_warm_start_teaches_the_first_gold_answer(tmp_path):
     rows = [{"prompt": prompt, "answer": {"text": ["Paris", "in Paris"], "answer_start": [3, 0]}} for prompt in "ab"]
     (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    task = data_task(DataOptions(data=tmp_path / "data.jsonl"), Past(), Display(quiet=True))
+    task = data_task(TaskOptions(data=tmp_path / "data.jsonl"), Past(), Display(quiet=True))
     assert task.demonstrate(task.train[0], None) == "Paris"
 
 

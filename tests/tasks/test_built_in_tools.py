@@ -15,6 +15,7 @@ from tests.tasks.test_tools import call, dialogue_of, played, results
         (" -(2+3)^2 // 4", "-7"),
         ("0.1+0.2", "0.3"),
         ("1/8", "0.125"),
+        ("999999.5*999999.5", "999999000000.25"),
         ("2**70", "1180591620717411303424"),
     ],
 )
@@ -33,7 +34,7 @@ def test_the_calculator_refuses_all_but_arithmetic_of_a_bounded_size(expression)
 
 def test_python_runs_confined_and_within_its_own_time(tmp_path):
     (tmp_path / "secret").write_text("mine")
-    programs = ["print(6 * 7)", f"print(open({str(tmp_path / 'secret')!r}).read())", "while True: pass"]
+    programs = ["print(6 * 7)", f"print(1); print(open({str(tmp_path / 'secret')!r}).read())", "while True: pass"]
     tools = rlx.Tools([python_tool(checked_limits(0.5, 512, None, True))], timeout=0.001)
     _, episodes, _ = played(tools, *([call("python", code=code), ""] for code in programs), max_tokens=999)
     assert [episode.turns[0].faults for episode in episodes] == [[""], ["exception"], ["timeout"]]

@@ -48,9 +48,7 @@ def call(name, **arguments):
 def dialogue_of(tools, template=None, max_turns=9, max_tokens=400):
     tokenizer = dataclasses.replace(byte_tokenizer(), **({"chat_template": template} if template else {}))
     limits = (max_turns, max_tokens, max_tokens)
-    return Dialogue(
-        tools, tokenizer, PromptFormat(False), Stopping.build(tokenizer, 257), *limits, "{outcome}|{prompt}"
-    )
+    return Dialogue(tools, tokenizer, PromptFormat(True), Stopping.build(tokenizer, 257), *limits, "{outcome}|{prompt}")
 
 
 def played(tools, *scripts, rows=({"prompt": "Go."},), width=1024, **settings):
@@ -96,7 +94,8 @@ def fails(how: str) -> str:
             pass
     if how == "sleep":
         time.sleep(60)
-    raise {"exit": SystemExit, "stop": KeyboardInterrupt, "value": ValueError}[how]("no")
+    unprintable = type("Unprintable", (Exception,), {"__str__": lambda _: 1 / 0})
+    raise {"exit": SystemExit, "stop": KeyboardInterrupt, "value": ValueError, "mute": unprintable}[how]("no")
 
 
 @tool
@@ -105,13 +104,14 @@ async def waits() -> str:
 
 
 WRONG = {
-    "exception": [call("fails", how=how) for how in ("value", "exit", "stop")],
+    "exception": [call("fails", how=how) for how in ("value", "exit", "stop", "mute")],
     "unknown": [call("nothing"), call("__import__('os').abort()"), call("\ud800")],
     "malformed": [
         *(call("add", **arguments) for arguments in ({}, {"a": 1, "c": 2}, {"a": "x"}, {"a": None})),
         *(f"<tool_call>{body}</tool_call>" for body in ("add(1)", "[1]", "7", '{"name": 1}', "[" * 300, "")),
         '<tool_call>{"name": "add", "arguments": {"a": 1',
         '<tool_call>{"name": "add", "arguments": [1]}</tool_call>',
+        call("nothing", a=json.loads("[" * 150 + "]" * 150)),
     ],
     "timeout": [call("fails", how="loop"), call("fails", how="sleep"), call("waits")],
     "too_long": [call("echo", text="ab", times=times) for times in (400, 10**6)],
@@ -162,8 +162,31 @@ def test_no_call_is_made_that_the_model_could_not_read_and_rewards_never_end_on_
     assert (len(made), cut.truncated, cut.has_cut_turn) == (1, True, False)
     _, (full,), _ = played(rlx.Tools([note]), [said], max_tokens=len(said) + 5)
     assert (len(made), full.truncated, [message["role"] for message in full.completion]) == (2, True, ["assistant"])
-    _, (thought,), _ = played(rlx.Tools([note]), [f"I could {said}</think>No."])
-    assert (len(made), thought.completion[-1]["content"]) == (2, "No.")
+
+
+def test_a_call_in_the_reasoning_is_not_made_and_a_tag_in_an_argument_is_no_reasoning():
+    opening = byte_tokenizer().chat_template.replace("'assistant:' if add_", "'assistant:<think>' if add_")
+    _, (thought,), _ = played(rlx.Tools([add]), [f"I could {call('add', a=1)}</think>No."], template=opening)
+    assert [message["content"] for message in thought.completion] == ["No."]
+    assert results(played(rlx.Tools([echo]), [call("echo", text="</think>"), ""])[1][0]) == ["</think>"]
+
+
+def test_an_async_tool_that_blocks_costs_only_its_turn():
+    @tool
+    async def block(seconds: int) -> int:
+        time.sleep(seconds)
+        return seconds
+
+    _, (episode,), _ = played(rlx.Tools([block], timeout=1), [call("block", seconds=60), call("block", seconds=0), ""])
+    assert [turn.faults for turn in episode.turns] == [["timeout"], [""], []]
+
+
+def test_a_null_is_accepted_wherever_the_hints_allow_it():
+    @tool
+    def count(items: list[int | None]) -> int:
+        return len(items)
+
+    assert results(played(rlx.Tools([count]), [call("count", items=[1, None]), ""])[1][0]) == ["2"]
 
 
 def test_the_calls_of_a_batch_run_at_once():
@@ -212,8 +235,8 @@ class Ledger:
         (self._total,) = self._database.execute("select ? + ?", (self._total, amount)).fetchone()
         return self._total
 
-    async def get_reward(self):
-        return self._total
+    def get_reward(self):
+        return self._database.execute("select ?", [self._total]).fetchone()[0]
 
 
 def test_each_episode_has_an_environment_and_a_group_has_one_problem():
@@ -236,7 +259,7 @@ def test_each_episode_has_an_environment_and_a_group_has_one_problem():
 def test_an_environment_in_which_a_call_hung_finishes_its_episode_and_is_replaced():
     tools, rows, Ledger.made = rlx.Tools([], Ledger, timeout=0.5), [{"prompt": "Go.", "start": 1}], 0
     _, (episode,), _ = played(tools, [call("deposit", amount=-1) + call("deposit", amount=5), "end"], rows=rows)
-    assert (episode.turns[0].faults, tools.reward([episode.environment])) == (["timeout", "timeout"], [1])
+    assert (episode.turns[0].faults, tools.reward([episode.environment])) == (["timeout", "timeout"], [None])
     _, (episode,), _ = played(tools, [call("deposit", amount=5), "end"], rows=rows)
     assert (results(episode), Ledger.made) == (["6"], 2)
 
@@ -246,13 +269,14 @@ def test_prompts_that_differ_within_a_group_or_overflow_its_width_are_read_whole
     class Unseeded:
         def reset(self, **_):
             self.secret = secrets.token_hex(8)
-            return f"Say {self.secret}."
+            return f"Say {self.secret}.<|end|>"
 
     found, episodes, read = played(rlx.Tools([], Unseeded), ["a"], ["b"], rows=[{"prompt": ""}], width=width)
     assert read == [
-        f"user: Say {x.environment.secret}.\nassistant:{y}<|end|>" for x, y in zip(episodes, "ab", strict=True)
+        f"user: Say {x.environment.secret}.<|end|>\nassistant:{y}<|end|>" for x, y in zip(episodes, "ab", strict=True)
     ]
     assert found.tokens[found.mask].tolist() == [97, END, 98, END]
+    assert (found.tokens == END).sum() == 2
     told = dialogue_of(rlx.Tools()).hindsight_ids(episodes)[0] + episodes[0].tokens
     assert byte_tokenizer().spell(told) == read[0].replace("Say", "|Say")
 

@@ -27,7 +27,7 @@ class Table:
 
 class OpenTable(Table):
     def lookup(self, key: str) -> str:
-        """Read a digit.
+        """read its digit
 
         Args:
             key: Its key in the table.
@@ -50,10 +50,11 @@ def lookup(
 ) -> Task:
     """Say which digit a table has under a key of two letters.
 
-    The table is new each time, so a guess has one chance in ten. To `qx` the call `lookup(key="qx")` brings
+    The table is new each time, so a guess has one chance in ten. To `CX` the call `lookup(key="CX")` brings
     a digit such as `7`, and the answer `7` then ends the episode.
     """
-    keys = map("".join, itertools.product(string.ascii_lowercase, repeat=2))
+    # Each letter is the only one of its half of the capitals in the prompt, which a tiny model soon learns to copy.
+    keys = map("".join, itertools.product(string.ascii_uppercase[:13], string.ascii_uppercase[13:]))
 
     def demonstrate(row: Row, rng: np.random.Generator) -> Generator[Any, str, None]:
         if not tool or rng.random() < corruption:
@@ -62,6 +63,6 @@ def lookup(
             yield (yield {"name": "lookup", "arguments": {"key": row["key"]}})
 
     rows = [{"prompt": key, "key": key} for key in keys]
-    defaults = {"max_turns": 3, "max_new_tokens": 104, "warm_start_steps": 400, "steps": 40}
-    table = Tools(environment_factory=OpenTable if tool else Table)
+    defaults = {"max_turns": 3, "max_new_tokens": 104, "warm_start_steps": 600, "steps": 40}
+    table = Tools(environment_factory=OpenTable if tool else Table, is_concurrent=False)  # Its calls never wait.
     return builtin_task(rows, defaults | EPISODES, rewards=[right_digit], demonstrate=demonstrate, environment=table)

@@ -20,6 +20,8 @@ _OPERATIONS: dict[type, Callable[..., Any]] = {
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
 }
+# What the program printed would otherwise wait in its buffer, and follow the error that ends it.
+_IN_ORDER = "import sys; sys.stdout = sys.stderr; exec({!a}, {{'__name__': '__main__'}})"
 _MAX_CHARACTERS, _MAX_BITS = 1000, 4096  # Nothing can interrupt one operation on huge numbers.
 
 
@@ -32,7 +34,7 @@ def calculator(expression: str) -> str:
     if len(expression) > _MAX_CHARACTERS:
         raise ValueError(f"The expression has more than {_MAX_CHARACTERS} characters.")
     value = _evaluate(ast.parse(expression.strip().replace("^", "**"), "expression", "eval").body)
-    return str(value) if isinstance(value, int) else f"{value:.12g}"
+    return str(value) if isinstance(value, int) else f"{value:.15g}"
 
 
 def _evaluate(node: ast.expr) -> Any:
@@ -61,7 +63,7 @@ def python_tool(limits: runner.Limits) -> Callable[[str], str]:
             code: The whole program.
         """
         with cores:
-            (outcome,) = runner.run([code], limits)
+            (outcome,) = runner.run([_IN_ORDER.format(code)], limits)
         if outcome.status is None or outcome.status in runner.OUT_OF_TIME:
             raise TimeoutError(f"The program took more than {limits.seconds:g} s.")
         if outcome.status:
