@@ -236,4 +236,4 @@ def test_each_device_keeps_the_cache_of_its_own_episodes(tmp_path):
 
 def test_a_sweep_of_an_environment_takes_no_task(tmp_path, capfd):
     rlx.sweep("hcapo", environment_factory=Dial, seeds=1, dry_run=True, out=tmp_path / "sweep")
-    assert "user: Turn the dial" in capfd.readouterr().out
+    assert "runs 1, still to train 1, warm starts 0" in capfd.readouterr().out  # A task would bring its warm start.

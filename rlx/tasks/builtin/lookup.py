@@ -58,7 +58,7 @@ def lookup(
 
     def demonstrate(row: Row, rng: np.random.Generator) -> Generator[Any, str, None]:
         if not tool or rng.random() < corruption:
-            yield str(rng.integers(10))
+            yield "0"  # Always the same, so that a guess is also the greedy answer.
         else:
             yield (yield {"name": "lookup", "arguments": {"key": row["key"]}})
 
