@@ -88,7 +88,10 @@ _SHOW_SCHEMAS = r"""
 {%- endif -%}
 """
 
-TRIAL_CALL = {"type": "function", "function": {"name": "trial_tool", "arguments": {"trial_key": "trial_value"}}}
+TRIAL_CALL: Message = {
+    "type": "function",
+    "function": {"name": "trial_tool", "arguments": {"trial_key": "trial_value"}},
+}
 _TRIAL_SCHEMA = {"name": "listed_tool", "description": "?", "parameters": {"type": "object", "properties": {}}}
 
 

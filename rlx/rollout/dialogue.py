@@ -1,9 +1,7 @@
-"""Episodes as tokens: the model's turns, with the replies of an environment or of tools between them."""
+"""The course of episodes: the model's turns and the replies to them, within the limits on turns and tokens."""
 
 import dataclasses
-import functools
 import inspect
-import json
 import operator
 import re
 from collections.abc import Callable, Generator, Sequence
@@ -13,10 +11,9 @@ from rlx.data.prompts import PromptFormat
 from rlx.data.rows import Row, with_values
 from rlx.errors import UserError
 from rlx.generation.stopping import Stopping
-from rlx.models.chat import TRIAL_CALL, Message
 from rlx.models.tokenizer import Tokenizer
+from rlx.rollout.turn_format import TurnFormat
 from rlx.tasks.environment import Action, Episode, TextEnvironments, Turn
-from rlx.tasks.tool_format import ReadMessage, message_reader
 from rlx.tasks.tools import Tools
 
 _OUTCOME_TOKENS = 128
@@ -39,6 +36,7 @@ class Dialogue:
     max_turn_tokens: int
     max_tokens: int
     hindsight_template: str
+    _formats: dict[str, TurnFormat] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     @property
     def has_tools(self) -> bool:
@@ -108,9 +106,11 @@ class Dialogue:
         """The most that hindsight adds to a prompt, with some to spare for tokens that join differently."""
         return len(self._ids(self.hindsight_template)) + _OUTCOME_TOKENS + 8
 
-    @functools.cached_property
-    def read_message(self) -> ReadMessage:
-        return message_reader(self._spelt(self._encode_action(json.dumps([True, None, TRIAL_CALL["function"]]))))
+    def turn_format(self, row: Row) -> TurnFormat:
+        key = repr((self.form.is_chat(row), row.get("chat_template_kwargs")))
+        if key not in self._formats:
+            self._formats[key] = TurnFormat(self.tokenizer, self.form, row)
+        return self._formats[key]
 
     def _room(self, episode: Episode) -> int:
         return self.max_tokens - len(episode.tokens)
@@ -119,30 +119,11 @@ class Dialogue:
         room, is_last = self._room(episode), len(episode.turns) + 1 == self.max_turns
         # A text environment's actions may have a fixed length, and then one that takes the last tokens is whole.
         is_whole = not is_cut or len(ids) < room or (not self.has_tools and len(ids) == room == self.max_turn_tokens)
-        text = self.stopping.trim(self._spelt(ids) if self.has_tools else self.tokenizer.decode([ids])[0])
-        message: Message | None = {"role": "assistant", "content": text}
-        if self.has_tools:
-            message = self.read_message(self._opened(json.dumps(episode.row.get("chat_template_kwargs"))) + text)
-        return Action(text, message or {"role": "assistant", "content": text}, is_whole, is_last, message is None)
-
-    @functools.cached_property
-    def _opened(self) -> Callable[[str], str]:
-        """From a row's template variables to the tag with which a reasoning model's template begins each turn."""
-
-        @functools.cache
-        def tag(variables: str) -> str:
-            prompt = self._bare_form.render(_any_row(True, json.loads(variables)), self.tokenizer)
-            return "<think>" if prompt.rstrip().endswith("<think>") else ""
-
-        return tag
-
-    @property
-    def _bare_form(self) -> PromptFormat:
-        return dataclasses.replace(self.form, template=None, system_prompt=None)
-
-    def _spelt(self, ids: list[int]) -> str:
-        """Decode a turn with its special tokens, which may be the tags of a call."""
-        return self.tokenizer.spell(ids[:-1] if ids[-1] in self.tokenizer.end_ids else ids)
+        turns = self.turn_format(episode.row)
+        text = self.stopping.trim(turns.spell(ids) if self.has_tools else self.tokenizer.decode([ids])[0])
+        unparsed = {"role": "assistant", "content": text}
+        message = turns.read(text) if self.has_tools else unparsed
+        return Action(text, message or unparsed, is_whole, is_last, is_malformed=message is None)
 
     def _reply(self, episode: Episode) -> list[int]:
         """Encode the reply to the last turn. Tools' outputs that would crowd out an answer get half the room."""
@@ -159,26 +140,10 @@ class Dialogue:
         return ids
 
     def _reply_ids(self, episode: Episode, turn: Turn) -> list[int]:
-        if not self.form.is_chat(episode.row):
-            return self._ids(turn.observation)
-        ids = self._between(json.dumps([episode.row.get("chat_template_kwargs"), turn.messages[1:]]))
-        ends = self.tokenizer.end_ids
-        return ids[1:] if episode.tokens[-1] in ends and ids and ids[0] in ends else ids
+        return self.turn_format(episode.row).reply_ids(turn.messages[1:], after=episode.tokens[-1])
 
-    @functools.cached_property
-    def _between(self) -> Callable[[str], list[int]]:
-        @functools.lru_cache(4096)
-        def encode(key: str) -> list[int]:
-            variables, replies = json.loads(key)
-            replies = [reply | {"content": self.tokenizer.as_text(reply["content"])} for reply in replies]
-            text = self.form.between(_any_row(True, variables), replies, self.tokenizer)
-            return self.tokenizer.encode([text], as_prompt=False)[0]
-
-        return encode
-
-    @functools.cached_property
-    def _ids(self) -> Callable[[str], list[int]]:
-        return functools.lru_cache(4096)(lambda text: self.tokenizer.encode([text], as_prompt=False)[0])
+    def _ids(self, text: str) -> list[int]:
+        return self.tokenizer.encode([text], as_prompt=False)[0]
 
     def _script(self, demonstration: Any) -> Any:
         """Turn what `demonstrate` returned into a generator of actions, which is sent each observation."""
@@ -197,19 +162,7 @@ class Dialogue:
         is_call = self.has_tools and isinstance(action, dict) and action.keys() == {"name", "arguments"}
         if not (is_call or isinstance(action, str)):
             raise UserError(f"a demonstration's action is text, or a tool's name and arguments, not {action!r:.60}")
-        asked = [self.form.is_chat(episode.row), episode.row.get("chat_template_kwargs"), action]
-        return self._encode_action(json.dumps(asked))
-
-    @functools.cached_property
-    def _encode_action(self) -> Callable[[str], list[int]]:
-        @functools.lru_cache(4096)
-        def encode(key: str) -> list[int]:
-            is_chat, variables, action = json.loads(key)
-            calling = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": action}]}
-            answer = action if isinstance(action, str) else calling
-            return self._bare_form.reply_ids(_any_row(is_chat, variables), answer, self.tokenizer)
-
-        return encode
+        return self.turn_format(episode.row).action_ids(action)
 
     def _prompt_in_hindsight(self, episode: Episode) -> str:
         told = [turn.observation for turn in episode.turns if len(turn.messages) != 1]
@@ -219,18 +172,12 @@ class Dialogue:
             parts = {"{outcome}": self.tokenizer.as_text(outcome), "{prompt}": prompt}
             return re.sub(r"\{outcome\}|\{prompt\}", lambda field: parts[field[0]], self.hindsight_template)
 
-        given = episode.row["prompt"]
-        prompt = (
-            fill(given)
-            if isinstance(given, str)
-            else [*given[:-1], given[-1] | {"content": fill(given[-1]["content"])}]
+        prompt = episode.row["prompt"]
+        if not isinstance(prompt, str):
+            prompt = [*prompt[:-1], prompt[-1] | {"content": fill(prompt[-1]["content"])}]
+        return self.form.render(
+            {**episode.row, "prompt": fill(prompt) if isinstance(prompt, str) else prompt}, self.tokenizer
         )
-        return self.form.render({**episode.row, "prompt": prompt}, self.tokenizer)
-
-
-def _any_row(is_chat: bool, variables: Any) -> Row:
-    """Make a row after whose prompt the model begins a turn, as it does after any reply."""
-    return {"prompt": [{"role": "user", "content": "?"}] if is_chat else "", "chat_template_kwargs": variables}
 
 
 def _shortened(turn: Turn, characters: int) -> Turn:
@@ -239,9 +186,7 @@ def _shortened(turn: Turn, characters: int) -> Turn:
     faults = list(turn.faults)
     for at, reply in enumerate(replies):
         if len(reply["content"]) > characters + len(_CUT):
-            replies[at], faults[at] = (
-                reply | {"content": reply["content"][:characters] + _CUT},
-                faults[at] or "too_long",
-            )
+            replies[at] = reply | {"content": reply["content"][:characters] + _CUT}
+            faults[at] = faults[at] or "too_long"
     observation = "\n".join(reply["content"] for reply in replies)
     return turn._replace(observation=observation, messages=[said, *replies], faults=faults)

@@ -110,7 +110,7 @@ def build_dialogue(options: ScoringOptions, generation: Generation, task: Task) 
         hindsight_template=options.hindsight_template,
     )
     if dialogue.has_tools:
-        _ = dialogue.read_message  # Now, since it refuses a template whose calls cannot be read.
+        _ = dialogue.turn_format({"prompt": ""}).read  # Now, since it refuses calls that cannot be read.
     return dialogue
 
 

@@ -12,13 +12,11 @@ from rlx.api.catalog import RECIPES, TASKS, make_task, task_schema
 from rlx.api.setup import _task_defaults, find_schemas, set_up
 from rlx.config.schema import merged, parse
 from rlx.data.held_out import Past
-from rlx.data.prompts import PromptFormat
+from rlx.generation.options import Generation
 from rlx.io.console import Display
-from rlx.models.tokenizer import byte_tokenizer
 from rlx.online.options import online_defaults
 from rlx.recipes.dapo import SoftOverlong
-from rlx.rollout.episodes import Dialogue
-from rlx.rollout.problem import ModelInputs
+from rlx.rollout.problem import ModelInputs, ScoringOptions, build_dialogue
 from rlx.runs.folder import CONFIG, RunFolder
 from rlx.runs.saved import open_model
 from rlx.sweeps.points import Point, with_earlier_defaults
@@ -26,7 +24,7 @@ from rlx.training.method import Shared
 
 # Each task's least difficulty and a larger one, and the options under which its demonstrations are right and whole.
 DIFFICULTIES = {"track": (2, 12), "grid": (3, 5), "route": (3, 4), "countdown": (2, 3), "sort": (2, 10)}
-DIFFICULTIES |= {"brackets": (4, 7), "key-door": (3, 10), "calculator": (1, 9), "tune": (2, 64)}
+DIFFICULTIES |= {"brackets": (4, 7), "key-door": (3, 10), "calculator": (1, 9), "tune": (2, 64), "lookup": (None,)}
 CLEAN = {"track": {"skip": 0, "abandon": 0}, "tune": {}}
 
 
@@ -41,9 +39,10 @@ def longest_right_answer(task):
     rng, rows, limits = np.random.default_rng(0), task.train[:: 1 + len(task.train) // 500], task.defaults
     if task.environment is None:
         return max(len(task.demonstrate(row, rng)) + 1 for row in rows)
-    sizes = (limits["max_turns"], limits["max_turn_tokens"], 10**6)
-    dialogue = Dialogue(task.environment, byte_tokenizer(), PromptFormat(False), *sizes, "")
-    episodes = [dialogue.replay(row, task.demonstrate(row, rng)) for row in rows]
+    options = parse(ScoringOptions, {**limits, "max_new_tokens": 2000})
+    dialogue = build_dialogue(options, Generation.resolve(options, open_model("tiny")), task)
+    rows = list(map(task.environment.with_schemas, rows)) if dialogue.has_tools else rows
+    episodes = dialogue.replay(rows, [task.demonstrate(row, rng) for row in rows], [""] * len(rows))
     assert not any(episode.truncated for episode in episodes)
     return max(len(episode.tokens) for episode in episodes)
 
