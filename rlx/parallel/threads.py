@@ -47,13 +47,14 @@ class Worker:
 
 
 def _serve(jobs: queue.SimpleQueue[_Job | None]) -> None:
-    for future, work in iter(jobs.get, None):
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(work())
-            except BaseException as error:
-                future.set_exception(error)
-        del future, work  # They may refer to the Worker, whose end is this thread's.
+    with contextlib.suppress(SystemExit):  # An interruption may come just after its job has ended.
+        for future, work in iter(jobs.get, None):
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except BaseException as error:
+                    future.set_exception(error)
+            del future, work  # They may refer to the Worker, whose end is this thread's.
 
 
 def in_thread(work: Callable[[], Any]) -> Future:

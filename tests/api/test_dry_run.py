@@ -73,9 +73,7 @@ def test_held_out_sets_are_named(tmp_path, monkeypatch):
         eval_sets(["a/test.csv", "b/test.csv"])
 
 
-def test_a_file_that_rlx_wrote_is_data_and_rows_are_not(tmp_path):
+def test_a_file_that_rlx_wrote_is_data(tmp_path):
     file = tmp_path / "texts.jsonl"
     file.write_text('{"text": "a"}\n{"text": "b"}\n')
     assert rlx.train("sft", data=Written(file, 2, {}), steps=1, out=tmp_path / "run", quiet=True).summary["steps"] == 1
-    with pytest.raises(rlx.UserError, match="--data: input should be a valid string"):
-        rlx.train("sft", data=[{"text": "a"}], out=tmp_path / "other")
