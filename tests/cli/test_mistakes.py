@@ -40,7 +40,7 @@ MISTAKES = [
     ("train grpo --task maze", "grid, countdown, sort"),
     ("train grpo --model tinny", "did you mean tiny"),
     ("train grpo --model ./nowhere", "nowhere"),
-    ("train grpo --chat", "no chat template"),
+    (f"train grpo --chat --model {Path(__file__).parents[1]}/models/fixtures/gpt2", "no chat template"),
     ("train grpo --resume", "--out"),
     ("train grpo --out data.jsonl", "data.jsonl"),
     ("train grpo --task grid --data data.jsonl", "not both"),
