@@ -81,7 +81,7 @@ def test_a_killed_run_resumes_bit_for_bit(rlx_command, rlx_process, metrics_of, 
 @pytest.mark.learning
 @pytest.mark.parametrize("algorithm", ["ppo-hsc", "hcapo", "grpo"])
 def test_a_library_episodes_and_tools_resume_bit_for_bit_after_a_kill(rlx_command, rlx_process, metrics_of, algorithm):
-    with_tools = ["--task", "lookup", "--warm-start-steps", 150, "--eval-prompts", 8]
+    with_tools = ["--task", "lookup", "--corruption", 0, "--warm-start-steps", 150, "--eval-prompts", 8]
     command = ["train", algorithm, "--prompts-per-step", 4, "--quiet"]
     command += with_tools if algorithm == "grpo" else ["--difficulty", 6, "--warm-start-steps", 60]
     command += ["--checkpoint-every", 3, "--eval-samples", 2, *(["--fill-rollouts", 3] * (algorithm == "ppo-hsc"))]
