@@ -35,8 +35,9 @@ _PATHS = ("model", "data", "test_data", "principles")
 _WARM_START_INPUTS = ["model", "task", "seed", "warm_start_steps", "warm_start_lr", "gradient_checkpointing"]
 _WARM_START_INPUTS += ["max_new_tokens", "max_prompt_tokens", *LoraOptions.model_fields, *FormatOptions.model_fields]
 _WARM_START_INPUTS += [*EpisodeOptions.model_fields]
-_LATER_OPTIONS = ("chat_template_kwargs", "tools", "environment_factory", "max_tool_calling_iterations")
-_WARM_START_INPUTS += _LATER_OPTIONS[1:]
+# The first release did not have these, so in its runs they count as unset.
+LATER_OPTIONS = ("chat_template_kwargs", "tools", "environment_factory", "max_tool_calling_iterations")
+_WARM_START_INPUTS += LATER_OPTIONS[1:]
 
 
 def as_config(options: Values, task: Task | None) -> dict[str, Any]:
@@ -134,8 +135,8 @@ def _reward_hash(spec: Any, known: Mapping[str, Any], built_in: Mapping[str, Any
 def warm_start_name(config: Mapping[str, Any], facts: Mapping[str, Any], task: Task | None, keywords: Options) -> str:
     """Hash all that the weights after the warm start depend on."""
     options = {name: config.get(name) for name in _WARM_START_INPUTS} | plain_values(keywords)
-    # The first release did not have these options, and its warm starts must keep their names.
-    options = {name: x for name, x in options.items() if x is not None or name not in _LATER_OPTIONS}
+    # Left out where unset, so that the first release's warm starts keep their names.
+    options = {name: x for name, x in options.items() if x is not None or name not in LATER_OPTIONS}
     code = {"task": facts["user_code"].get("task"), "rows": facts["data"]["train"]["hash"]}
     if task and code["task"]:  # Its keywords may be objects, which `plain_values` leaves out.
         code["demonstrations"] = code_hash(task.demonstrate, {})

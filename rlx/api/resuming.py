@@ -35,7 +35,7 @@ def require_same_code(folder: RunFolder, saved: Mapping[str, Any], algorithm: st
 
 
 def require_same_options(folder: RunFolder, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    saved, now = scrubbed(dict(saved)), scrubbed(dict(now))
+    saved, now = scrubbed(dict.fromkeys(provenance.LATER_OPTIONS) | dict(saved)), scrubbed(dict(now))
     changes = [
         f"{name if name == 'algorithm' else flag(name)} was {saved[name]!r} and is now {value!r}"
         for name, value in now.items()

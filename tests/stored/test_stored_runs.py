@@ -43,6 +43,12 @@ def test_a_run_of_a_partial_recipe_resumes_whatever_the_recipes_source_now_says(
     assert rlx.train(recipe, out=out, resume=True, quiet=True).summary["resumed_from_step"] == 2
 
 
+def test_a_stored_run_does_not_resume_under_an_option_that_came_later(stored, tmp_path):
+    out = shutil.copytree(stored / "ppo", tmp_path / "ppo")
+    with pytest.raises(rlx.UserError, match="--chat-template-kwargs was None"):
+        rlx.train("ppo", out=out, resume=True, dry_run=True, chat_template_kwargs={"enable_thinking": False})
+
+
 def test_a_stored_run_is_still_the_same_model(stored):
     found = {name: rlx.load(stored / name).logprobs(["abc+"], ["hgf"]).item() for name in ("ppo", "dpo")}
     found["reward-model"] = rlx.load(stored / "reward-model").reward(["abc+"], ["hgf"])[0]
