@@ -46,6 +46,11 @@ def release_programs():
         gc.collect()
 
 
+def pytest_collection_modifyitems(items):
+    """Start the longest test first, or it would run alone after all the others."""
+    items.sort(key=lambda item: item.name != "test_every_other_recipe_learns_with_its_defaults")
+
+
 def pytest_runtest_teardown(item, nextitem):
     if item.get_closest_marker("learning") or (nextitem and nextitem.path != item.path):
         release_programs()
