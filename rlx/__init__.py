@@ -25,10 +25,12 @@ if TYPE_CHECKING:
     from rlx.plots.plot import plot as plot
     from rlx.rewards.verifier import Verifier as Verifier
     from rlx.runs.results import results as results
+    from rlx.runs.results import rollouts as rollouts
     from rlx.runs.stored import trust as trust
     from rlx.sweeps.sweep import sweep as sweep
     from rlx.tasks.task import Task as Task
     from rlx.tasks.tools import Tools as Tools
+    from rlx.training.callbacks import TrainingStep as TrainingStep
 
 xla_flags.avoid_faulty_fusion()
 
@@ -45,12 +47,14 @@ _HOMES = {
     "score": "rlx.api.score",
     "sweep": "rlx.sweeps.sweep",
     "results": "rlx.runs.results",
+    "rollouts": "rlx.runs.results",
     "train": "rlx.api.train",
     "trust": "rlx.runs.stored",
     "Model": "rlx.api.model",
     "Verifier": "rlx.rewards.verifier",
     "Task": "rlx.tasks.task",
     "Tools": "rlx.tasks.tools",
+    "TrainingStep": "rlx.training.callbacks",
 }
 __all__ = ["RunFailed", "UserError", "control", "kernels", "recipes", "rewards", "statistics"]
 __all__ = sorted([*__all__, *_HOMES])

@@ -4,6 +4,7 @@ import numpy as np
 
 from rlx.generation.engine import Completions
 from rlx.models.base import Prompts
+from rlx.parallel.overlap import Underway
 from rlx.rollout.episodes import play
 
 
@@ -35,5 +36,8 @@ def scripted(dialogue, rows, scripts, width=1024):
 
     ids = tokenizer.encode([dialogue.form.render(row, tokenizer) for row in rows])
     prompts = Prompts(*(x[None] for x in Prompts.pad(ids, width)))
-    _, found, played = play(dialogue, draw, prompts, {0: rows}, {0: list(map(str, range(len(rows))))}, size)
+    seeds = list(map(str, range(len(rows))))
+    _, found, played = Underway(play(dialogue, draw, prompts, {0: rows}, {0: seeds}, size)).result()
+    for episode in played[0]:
+        episode.awaits_score = False
     return found, played[0], list(map(tokenizer.spell, read))

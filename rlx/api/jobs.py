@@ -29,6 +29,7 @@ from rlx.runs.folder import CONFIG, METRICS, MODEL, PROMPTS, SUMMARY, RunFolder
 from rlx.runs.saved import run_options
 from rlx.runs.stored import copy_code, read_stored, storable, write_config
 from rlx.runs.sweep_index import SWEEP, read_index
+from rlx.training.callbacks import Callback
 from rlx.training.learner import Learner
 from rlx.training.loop import Loop
 from rlx.training.member import Member, restore_latest
@@ -114,7 +115,12 @@ def require_agreement(job: Job) -> None:
 
 
 def run_together(
-    jobs: Sequence[Job], learner: Learner, display: Display, group: str | None = None, profile: bool = False
+    jobs: Sequence[Job],
+    learner: Learner,
+    display: Display,
+    callbacks: Sequence[Callback] = (),
+    group: str | None = None,
+    profile: bool = False,
 ) -> list[Member]:
     """Train `jobs`, which are the first members of `learner`. `group` names their sweep."""
     members: list[Member] = []
@@ -122,7 +128,7 @@ def run_together(
         for job in jobs:
             members.append(held.enter_context(_opened(job, learner, display, group)))
             members[-1].share_frozen(members[0])
-        Loop(learner, members, display).run(profile)
+        Loop(learner, members, display, callbacks).run(profile)
     return members
 
 

@@ -13,7 +13,7 @@ from rlx.config import user_code
 from rlx.config.code_hash import code_hash
 from rlx.config.schema import Options, Values, flag, parse, parse_one, plain_values, require_known, schema_with_only
 from rlx.data.rows import hash_rows
-from rlx.errors import UserError
+from rlx.errors import UserError, explaining
 from rlx.io.credentials import scrubbed
 from rlx.models.architecture import SIZES, Architecture, ShapeOptions, built_in
 from rlx.models.hf.files import TEXT_FILES
@@ -26,6 +26,7 @@ from rlx.training.method import Setup, Shared
 from rlx.training.options import ModelOptions, is_model
 
 WEIGHTS = "model that was passed"  # How summary.json names the hash of a Model's weights.
+TEACHER = "teacher"
 
 
 def model_in(values: Values) -> Any:
@@ -102,6 +103,11 @@ def open_in_shape(name: str, checkpoint: int | str | None, module: Any, values: 
     return open_for_run(name, parse(schema, values), None, Shared())
 
 
+def open_teacher(name: str) -> ModelSource:
+    with explaining("--teacher", UserError):
+        return run.require_policy().model() if (run := find_run(name)) else open_model(name)
+
+
 def with_model(setup: Setup, model: Any, source: ModelSource, chosen: Options, shared: Shared) -> Setup:
     """Add the model's keywords to config.yaml, and what tells it from others to the hashes."""
     architecture, options, code = source.architecture, {}, {}
@@ -115,15 +121,22 @@ def with_model(setup: Setup, model: Any, source: ModelSource, chosen: Options, s
         code["model"] = code_hash(architecture.origin.get("file", architecture.module), {})
     if is_model(model):
         code[WEIGHTS] = shared.once(_weights_hash, model, shared)
+    teacher = {TEACHER: shared.once(_teacher_hash, setup.config["teacher"])} if setup.config.get("teacher") else {}
     files, name = shared.once(files_hash, model, setup.config["checkpoint"]), setup.warm_start
     return dataclasses.replace(
         setup,
         config=setup.config | options,
-        facts=setup.facts | {"user_code": setup.facts["user_code"] | code, "model": files},
+        facts=setup.facts | {"user_code": setup.facts["user_code"] | code | teacher, "model": files},
         warm_start=hash_rows([{"name": name, "files": files}, scrubbed(differing), code])[:16]
         if name and (differing or code or files)
         else name,
     )
+
+
+def _teacher_hash(name: str) -> str:
+    """Hash a teacher's files. One on the Hub goes by its name."""
+    run = find_run(name)
+    return files_hash(name, run.step() if run else None) or name
 
 
 def _built_in(name: str, given: Values) -> ModelSource:

@@ -23,6 +23,8 @@ from rlx.io.credentials import scrubbed
 from rlx.models.architecture import SIZES
 from rlx.models.lora import LoraOptions
 from rlx.models.own import is_model_file
+from rlx.online.curriculum import CURRICULA
+from rlx.online.off_policy import OffPolicyOptions
 from rlx.rewards.built_in import REWARDS, WITH_ARGUMENT, split_argument
 from rlx.rollout.problem import EpisodeOptions
 from rlx.runs.saved import open_run
@@ -31,13 +33,15 @@ from rlx.tasks.tools import Tools
 from rlx.training.options import ADAMW_OPTIONS, is_model
 
 _BUILT_IN: dict[str, Mapping[str, Any]] = {"algorithm": ALGORITHMS, "task": TASKS, "env": ENVIRONMENTS, "optimizer": {}}
-_PATHS = ("model", "data", "test_data", "principles")
+_BUILT_IN |= {"curriculum": CURRICULA}
+_PATHS = ("model", "teacher", "data", "test_data", "principles")
 _WARM_START_INPUTS = ["model", "task", "seed", "warm_start_steps", "warm_start_lr", "gradient_checkpointing"]
 _WARM_START_INPUTS += ["max_new_tokens", "max_prompt_tokens", *LoraOptions.model_fields, *FormatOptions.model_fields]
 _WARM_START_INPUTS += [*EpisodeOptions.model_fields]
-# The first release did not have these, so in its runs they count as unset.
-LATER_OPTIONS = ("chat_template_kwargs", "tools", "environment_factory", "max_tool_calling_iterations")
+# The first release did not have these, so in its runs they have their defaults.
+LATER_OPTIONS: tuple[str, ...] = ("chat_template_kwargs", "tools", "environment_factory", "max_tool_calling_iterations")
 _WARM_START_INPUTS += LATER_OPTIONS[1:]
+LATER_OPTIONS += ("curriculum", "teacher", *OffPolicyOptions.model_fields)
 
 
 def as_config(options: Values, task: Task | None) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from rlx.runs.folder import MODEL, RunFolder
 from rlx.runs.stored import changed_files, is_resolved
 
 _MAY_CHANGE = {name for name, field in TrainOptions.model_fields.items() if MAY_CHANGE in field.metadata}
+_LATER_DEFAULTS = {name: TrainOptions.model_fields[name].default for name in provenance.LATER_OPTIONS}
 
 
 def require_free(folder: RunFolder, resume: bool) -> None:
@@ -35,7 +36,7 @@ def require_same_code(folder: RunFolder, saved: Mapping[str, Any], algorithm: st
 
 
 def require_same_options(folder: RunFolder, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    saved, now = scrubbed(dict.fromkeys(provenance.LATER_OPTIONS) | dict(saved)), scrubbed(dict(now))
+    saved, now = scrubbed(_LATER_DEFAULTS | dict(saved)), scrubbed(dict(now))
     changes = [
         f"{name if name == 'algorithm' else flag(name)} was {saved[name]!r} and is now {value!r}"
         for name, value in now.items()
@@ -57,7 +58,7 @@ def require_same_inputs(folder: RunFolder, facts: Mapping[str, Any]) -> None:
     before = folder.read_summary()
     for name in facts["user_code"]:
         if not is_unchanged(facts["user_code"].get(name), before["user_code"].get(name)):
-            is_code = "reward_model" not in name and name != model_choice.WEIGHTS
+            is_code = "reward_model" not in name and name not in (model_choice.WEIGHTS, model_choice.TEACHER)
             raise _refusal(
                 folder,
                 f"the {'code of the ' if is_code else ''}{name} has changed{changed_files(folder) if is_code else ''}",

@@ -18,7 +18,7 @@ from rlx.api.catalog import (
     task_spec,
 )
 from rlx.api.labellers import with_refitting
-from rlx.api.model_choice import model_in, model_schema
+from rlx.api.model_choice import model_in, model_schema, open_teacher
 from rlx.api.rewards import build_rewards
 from rlx.api.tools import with_tools
 from rlx.config import user_code
@@ -29,7 +29,8 @@ from rlx.data.held_out import Past
 from rlx.errors import UserError
 from rlx.io.console import Display
 from rlx.models.source import ModelSource
-from rlx.online.build import ONLINE
+from rlx.online.build import ONLINE, build_online
+from rlx.online.curriculum import find_curriculum
 from rlx.online.learner import OnlineLearner
 from rlx.online.options import OnlineOptions
 from rlx.online.recipe import Recipe
@@ -45,7 +46,7 @@ from rlx.tasks.task import Task
 from rlx.training.method import Inputs, Method, RunOptions, Setup, Shared
 from rlx.training.options import ModelOptions
 
-_NOT_OPTIONS = ("algorithm", "config", "out", "resume", "quiet", "dry_run", "profile")
+_NOT_OPTIONS = ("algorithm", "config", "out", "resume", "quiet", "dry_run", "profile", "callbacks")
 
 
 class TrainOptions(RefitOptions, OnlineOptions):
@@ -53,7 +54,9 @@ class TrainOptions(RefitOptions, OnlineOptions):
 
 
 def _build_online(options: TrainOptions, recipe: Recipe, inputs: ModelInputs) -> Setup:
-    return with_refitting(ONLINE.build(options, recipe, inputs), inputs)
+    teacher = inputs.shared.once(open_teacher, options.teacher) if options.teacher else None
+    curriculum = inputs.shared.once(find_curriculum, options.curriculum)
+    return with_refitting(build_online(options, recipe, inputs, teacher, curriculum), inputs)
 
 
 # An algorithm belongs to the first whose base it has. A function is taken to make a Recipe.

@@ -21,6 +21,7 @@ from rlx.io.console import Display, plain_console
 from rlx.parallel import devices, hosts
 from rlx.parallel.memory import IN_TRAINING, in_gib
 from rlx.runs.folder import CURVES, RunFolder, WatchedFolder
+from rlx.training.callbacks import find_callbacks
 from rlx.training.method import Setup, Shared
 
 
@@ -45,6 +46,7 @@ def train(
     quiet: bool = False,
     dry_run: bool = False,
     profile: bool = False,
+    callbacks: Any = None,
     **options: Any,
 ) -> Run:
     """Train a policy, as `rlx train` does.
@@ -57,6 +59,8 @@ def train(
         quiet: show no progress.
         dry_run: check the data and rewards, show a prompt and estimate the memory. The Run has an empty summary.
         profile: trace a few steps with JAX's profiler, into the folder's `profile/`.
+        callbacks: functions, or FILE.py:FUNC, that are given a `TrainingStep` after each step. One that returns True
+            ends the run there, with an evaluation and a checkpoint. The run does not store them.
         options: those of `rlx train --help`, with underscores. `task`, `reward` and `optimizer` take objects,
             and `data`, `eval_data` and `test_data` take a list of dicts, a DataFrame or a Dataset.
     """
@@ -71,6 +75,7 @@ def train(
         hosts.watching_for_lost_processes(),
         jobs.naming_the_folder(folder),
     ):
+        callbacks = hosts.on_each(lambda: find_callbacks(callbacks))
         given = hosts.on_each(lambda: with_sources(options, folder.path) if takes_rows(algorithm) else options)
         job = hosts.on_each(lambda: jobs.prepare(algorithm, given, config, folder, resume, display, Shared()))
         jobs.require_agreement(job)
@@ -81,7 +86,7 @@ def train(
         device = jax.devices()[0].device_kind
         subject = job.setup.config.get("model") or job.setup.config["algorithm"]
         display.note(f"training {subject} on {devices.count()} x {device}, into {folder.path}")
-        (member,) = jobs.run_together([job], job.setup.learner, display, profile=profile)
+        (member,) = jobs.run_together([job], job.setup.learner, display, callbacks, profile=profile)
         hosts.exchange(None)  # The writer has finished.
         if member.failure:
             raise RunFailed(member.failure)

@@ -86,6 +86,9 @@ class ControlLearner:
         results = self.program.evaluate(self._algorithms, frozen, state)
         return [Evaluation(self._summarize(devices.member(results, index)), []) for index in members]
 
+    def sampled(self, member: int, number: int) -> None:
+        return None
+
     def advice(self, recent: list[dict[str, Any]]) -> list[str]:
         return []
 

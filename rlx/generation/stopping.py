@@ -33,7 +33,7 @@ class Stopping:
         if stops:
             by_byte = np.array([[_next(b + bytes([n]), stops, beginnings) for n in range(256)] for b in beginnings])
             by_byte = np.vstack([by_byte, np.full(256, STOPPED)])  # Row -1: once stopped, always stopped.
-            for token, spelling in tokenizer.token_bytes().items():
+            for token, spelling in tokenizer.token_bytes.items():
                 states = np.arange(len(beginnings))
                 for byte in spelling:
                     states = by_byte[states, byte]

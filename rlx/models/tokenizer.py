@@ -1,5 +1,6 @@
 """Turn text into token ids and back, with a model's chat template and end tokens."""
 
+import codecs
 import dataclasses
 import functools
 import itertools
@@ -86,6 +87,11 @@ class Tokenizer:
         """Decode `ids` with their special tokens left in."""
         return self._core.decode(ids, skip_special_tokens=False)
 
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """Return the text that each token adds. A character of several tokens goes to the last of them."""
+        decode, spellings = codecs.getincrementaldecoder("utf-8")("replace").decode, self.token_bytes
+        return [decode(spellings.get(index, b""), at == len(ids)) for at, index in enumerate(ids, 1)]
+
     def as_text(self, text: str) -> str:
         """Break up every added token that `text` spells, such as the end token, so that it is encoded as text."""
         found = self._core.encode(text, add_special_tokens=False)
@@ -134,8 +140,9 @@ class Tokenizer:
         missing = [index for index in self.markup.end or () if index not in self.end_ids] if self.is_chat_model else []
         return dataclasses.replace(self, end_ids=[*self.end_ids, *missing]) if missing else self
 
+    @functools.cached_property
     def token_bytes(self) -> dict[int, bytes]:
-        """Return the bytes that each token adds to a text, which may be only part of a character."""
+        """The bytes that each token adds to a text, which may be only part of a character."""
         added = {index: token.content for index, token in self._core.get_added_tokens_decoder().items()}
         byte_values = {symbol: byte for byte, symbol in enumerate(_byte_symbols())}
         byte_level = '"ByteLevel"' in json.dumps(json.loads(self.definition)["decoder"])

@@ -5,14 +5,18 @@ import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import numpy as np
+
 from rlx.config.schema import Idle, Options, Values, flag
 from rlx.online.recipe import Recipe
 from rlx.rollout.problem import ModelInputs
+from rlx.runs.record import is_finite
 from rlx.tasks.tool_calls import FAULTS
 
 _COLLAPSED_ENTROPY = 0.01  # Nats a token.
 _NEARLY_ALL = 0.9
-_LASTING_STEPS = 5
+_FAR_FROM_SAMPLER = 0.1  # Nats a token.
+_LASTING_STEPS, _SMOOTHED_STEPS = 5, 10
 _FOR_FAULT = dict.fromkeys(FAULTS, "SFT on conversations with calls first") | {
     "exception": "the tool by itself, with the arguments in samples.jsonl",
     "timeout": "a larger --tool-timeout",
@@ -42,7 +46,7 @@ class ResolvedRun:
     @property
     def is_on_policy(self) -> bool:
         """Whether a rollout gives a single update, in which every ratio is 1."""
-        return self["minibatches"] * self["epochs"] == 1
+        return self["minibatches"] * self["epochs"] == 1 and not (self["staleness"] and self["correction"] == "none")
 
     def is_chosen(self, name: str) -> bool:
         """Tell whether the user has changed an option. Being given is not enough, as a resumed run is given all."""
@@ -112,6 +116,8 @@ def build_advice(options: Options, recipe: Recipe, inputs: ModelInputs) -> Calla
         "warm_start_steps": not (inputs.task and inputs.task.demonstrate),
         "minibatches": run["minibatches"] == 1,
         "epochs": run["epochs"] == 1,
+        "staleness": not run["staleness"],
+        "correction": not run["staleness"] or run["correction"] != "none",
         "max_turn_tokens": (run["max_turn_tokens"] or 0) >= run["max_new_tokens"],
     }
     return functools.partial(_advise, run, {name for name in values if name not in idle and not cannot_move.get(name)})
@@ -119,8 +125,10 @@ def build_advice(options: Options, recipe: Recipe, inputs: ModelInputs) -> Calla
 
 def _advise(run: ResolvedRun, usable: Collection[str], rows: list[dict[str, Any]]) -> list[str]:
     recipe, recent = run.recipe, RecentSteps(rows[-_LASTING_STEPS:], usable)
-    ties_matter = recipe.advantages.smallest_group > 1 and "step rewards" not in recipe.needs
+    ties_matter = recipe.advantages.smallest_group > 1 and not recipe.needs & {"step rewards", "teacher"}
     from_parts = [warning for part in recipe.parts for warning in part.metric_warnings(run, recent)]
+    if run["curriculum"] is not None:  # It may choose harder prompts on purpose.
+        rows = recent.rows
     return [*advice_on(rows, ties_matter, usable), *from_parts]
 
 
@@ -144,6 +152,20 @@ def advice_on(rows: list[dict[str, Any]], ties_matter: bool, usable: Collection[
             temperature="another --temperature",
             warm_start_steps="more --warm-start-steps",
         )
+    if fall := _fall_in_pass_rate(rows):
+        yield recent.warning(
+            "the share of right answers has collapsed, from {:.0%} to {:.0%}".format(*fall),
+            f"{recent.lower_learning_rate}, each from an earlier checkpoint with --fork",
+            correction="--correction truncate",
+            staleness="a lower --staleness",
+        )
+    if recent.always("sampling/kl", low=_FAR_FROM_SAMPLER):
+        yield recent.warning(
+            "the policy has moved far from the one that sampled its rollouts",
+            recent.lower_learning_rate,
+            correction="--correction truncate",
+            staleness="a lower --staleness",
+        )
     if recent.always("entropy", high=_COLLAPSED_ENTROPY) and not is_solved:
         yield recent.warning(
             "the entropy has collapsed before the task is solved, so the policy no longer explores",
@@ -160,6 +182,15 @@ def advice_on(rows: list[dict[str, Any]], ties_matter: bool, usable: Collection[
         yield f"nearly every call of a tool fails, most as tools/{fault}_frequency counts. Try {_FOR_FAULT[fault]}"
     elif recent.always("tools/call_frequency", high=0) and not is_solved:
         yield f"the model never calls a tool, so RL cannot teach it to. Try {_FOR_FAULT['malformed']}"
+
+
+def _fall_in_pass_rate(rows: list[dict[str, Any]]) -> tuple[float, float] | None:
+    """Return the best and the latest mean over ten steps, if the latest is less than half and a quarter lower."""
+    rates = [row["correct"] for row in rows if is_finite(row.get("correct"))]
+    if len(rates) < 2 * _SMOOTHED_STEPS:
+        return None
+    means = np.convolve(rates, np.ones(_SMOOTHED_STEPS) / _SMOOTHED_STEPS, "valid")
+    return (means.max(), means[-1]) if means[-1] < min(means.max() / 2, means.max() - 0.25) else None
 
 
 def _cut_off_warning(recent: RecentSteps) -> str:

@@ -1,9 +1,15 @@
 """Build the Learner of online RL from its options, a recipe and a task."""
 
+import dataclasses
 import functools
 
 from rlx.config.schema import with_defaults
+from rlx.errors import UserError
+from rlx.models.architecture import Architecture
+from rlx.models.network import Network
+from rlx.models.source import ModelSource
 from rlx.online.advice import build_advice
+from rlx.online.curriculum import Curriculum
 from rlx.online.learner import OnlineLearner
 from rlx.online.options import RATES, OnlineOptions, check_online_options, online_defaults
 from rlx.online.part_checks import check_shapes, has_own_parts
@@ -18,12 +24,18 @@ from rlx.rollout.evaluation import build_evaluator
 from rlx.rollout.problem import ModelInputs, build_problem
 from rlx.supervised.demonstrations import build_demonstrations
 from rlx.supervised.warm_start import build_warm_start, first_weights
-from rlx.training.memory import BatchShape, training_needs
+from rlx.training.memory import BatchShape, microbatches_to_fit, training_needs
 from rlx.training.method import Method, Setup, tree_layout
 from rlx.training.options import with_batch_defaults, with_model_defaults
 
 
-def build_online(options: OnlineOptions, recipe: Recipe, inputs: ModelInputs) -> Setup:
+def build_online(
+    options: OnlineOptions,
+    recipe: Recipe,
+    inputs: ModelInputs,
+    teacher: ModelSource | None = None,
+    curriculum: Curriculum | None = None,
+) -> Setup:
     model, shared = inputs.model, inputs.shared
     options = with_model_defaults(options, model, RATES)
     check_online_options(options, recipe, inputs)
@@ -40,15 +52,18 @@ def build_online(options: OnlineOptions, recipe: Recipe, inputs: ModelInputs) ->
     options = with_batch_defaults(options, model, shape)
 
     network = options.network(model)
-    updater = Updater(network, options.epochs, options.minibatches, options.microbatches)
+    updater = Updater(network, options.epochs, options.minibatches, options.microbatches, options.staleness)
+    if teacher is not None:
+        updater = _with_teacher(updater, teacher, model, shape._replace(groups=options.prompts_per_step))
     warm_start = build_warm_start(options, build_demonstrations(problem, shared), inputs)
     decoding = problem.generation.decoding.replace(
         temperature=options.temperature, top_p=options.nucleus, group_size=options.group_size
     )
     optimizer, composition = options.build_optimizer(inputs.optimizer), build_composition(options, rewards)
+    correction = options.build_correction()
     learner = OnlineLearner(
         seeds=[options.seed],
-        settings=[Settings(recipe.replace(defaults=None), optimizer, decoding, composition, options.steps)],
+        settings=[Settings(recipe.replace(defaults=None), optimizer, decoding, composition, options.steps, correction)],
         first_weights=[functools.partial(first_weights, model, network, warm_start, options.seed)],
         step=shared.once(Step, updater, problem.grader),
         evaluator=shared.once(
@@ -57,13 +72,34 @@ def build_online(options: OnlineOptions, recipe: Recipe, inputs: ModelInputs) ->
         prompts=problem.train,
         prompts_per_step=options.prompts_per_step,
         advice=build_advice(options, recipe, inputs),
+        curriculum=curriculum,
+        read_teacher=teacher.read_params if teacher else None,
     )
-    program = (learner.step, learner.evaluator, learner.prompts_per_step, tree_layout(learner.settings))
+    alike = (learner.step, learner.evaluator, learner.prompts_per_step, id(curriculum), id(teacher))
+    program = (*alike, tree_layout(learner.settings))
     if has_own_parts(recipe):  # The built-in ones are tested, and would only start later for it.
         shared.by_key(str(program), functools.partial(check_shapes, learner))
     memory = functools.partial(_memory_needs, learner, options, shape)
     preview = functools.partial(preview_problem, problem, options)
     return Setup(learner, options, problem.data, program, memory, preview, problem.record)
+
+
+def _with_teacher(updater: Updater, teacher: ModelSource, student: ModelSource, shape: BatchShape) -> Updater:
+    """Check that the teacher can score the student's tokens, and plan its pass over a whole rollout."""
+    if teacher.read_params is None:
+        raise UserError("the --teacher has random weights: give a run, a model folder or a Hugging Face id")
+    if not teacher.tokenizer.has_same_tokens(student.tokenizer):
+        sizes = f"{teacher.tokenizer.size:,} tokens against {student.tokenizer.size:,}"
+        raise UserError(
+            f"the --teacher has another vocabulary than the --model ({sizes}), so it cannot score its tokens"
+        )
+    if (needed := shape.prompt_tokens + shape.new_tokens) > (context := teacher.architecture.context):
+        raise UserError(
+            f"the --teacher reads {context} tokens, and this run has up to {needed}: lower --max-new-tokens"
+        )
+    is_transformer = isinstance(teacher.architecture, Architecture)
+    network = Network(teacher.architecture, teacher.dtype(updater.network.dtype if is_transformer else None))
+    return dataclasses.replace(updater, teacher=network, teacher_microbatches=microbatches_to_fit(network, shape))
 
 
 def _memory_needs(learner: OnlineLearner, options: OnlineOptions, shape: BatchShape) -> MemoryNeeds:
@@ -73,7 +109,10 @@ def _memory_needs(learner: OnlineLearner, options: OnlineOptions, shape: BatchSh
     caches = max(in_training, learner.evaluator.cache_bytes)
     # The decoder takes a transformer's layers out of their stack, which copies them.
     sampling = 2 * caches // devices.count() + tree_bytes((weights.base or weights.params).get("blocks"))
-    return training_needs(learner, network, shape, options.microbatches)._replace(sampling=sampling)
+    needs = training_needs(learner, network, shape, options.microbatches)._replace(sampling=sampling)
+    # Two later rollouts are underway during an update, each with its own copy of the weights.
+    ahead = 2 * (tree_bytes(weights.params) + in_training // devices.count()) if options.staleness else 0
+    return needs._replace(weights=needs.weights + ahead)
 
 
 ONLINE = Method(Recipe, OnlineOptions, online_defaults, build_online)

@@ -9,16 +9,16 @@ import jax
 import numpy as np
 
 from rlx.data.prompts import PromptSet
-from rlx.models.base import Prompts
-from rlx.models.network import Weights
-from rlx.online.step import MAX_STEPS_PER_CALL, Pool, Round, Step
+from rlx.models.network import Params, Weights
+from rlx.online.collector import Collected, Collector
+from rlx.online.curriculum import Curriculum, Tally
+from rlx.online.sampled import StepRollout
+from rlx.online.step import Step, Trained, steps_per_call
 from rlx.online.update import Settings, State
 from rlx.parallel import devices
+from rlx.parallel.overlap import Underway
 from rlx.rewards.built_in import completion_text
-from rlx.rewards.keywords import TrainerState
 from rlx.rewards.verifier import as_bytes
-from rlx.rollout.dialogue import Dialogue
-from rlx.rollout.episodes import play
 from rlx.rollout.evaluation import Evaluator, NamedEvaluators
 from rlx.rollout.results import optimised_result
 from rlx.runs.record import Evaluation
@@ -37,6 +37,22 @@ class OnlineLearner(ModelLearner):
     prompts: PromptSet
     prompts_per_step: int
     advice: Callable[[list[dict[str, Any]]], list[str]]
+    curriculum: Curriculum | None = None
+    read_teacher: Callable[[], Params] | None = None
+
+    def __post_init__(self) -> None:
+        self._underway: dict[tuple[int, ...], Underway[Collected]] = {}  # By the members' steps.
+        self._latest: tuple[Trained, dict[int, list[Episode]], Any]  # With the steps taken before it.
+
+    @functools.cached_property
+    def collector(self) -> Collector:
+        members = (self.seeds, self.settings, self.stacked_settings)
+        return Collector(self.step, *members, self.prompts, self.prompts_per_step, self.curriculum)
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether later rollouts are sampled and scored while the device learns from this one."""
+        return self.step.updater.staleness > 0
 
     @property
     def result_names(self) -> list[str]:
@@ -59,111 +75,105 @@ class OnlineLearner(ModelLearner):
     def init(self, report: Report) -> tuple[Frozen, State]:
         keys = np.stack([jax.random.PRNGKey(seed) for seed in self.seeds])
         frozen, params = self.place_weights(make(report) for make in self.first_weights)
+        if self.read_teacher is not None:
+            frozen["teacher"] = devices.place(devices.stack_members([self.read_teacher()]))
         state = self.step.start(self.stacked_settings, params, keys)
         for part in self.settings[0].recipe.parts:
             state = part.before_training(self, frozen, state, report)
-        return frozen, state
+        self._underway.clear()
+        return frozen, state._replace(tallies=devices.stack_members([self._first_tallies] * len(self.seeds)))
 
     def shapes(self) -> tuple[Frozen, State]:
-        return self.frozen_weights(self.weight_shapes), self.step.state_shapes(self.settings[0])
+        frozen, teacher = self.frozen_weights(self.weight_shapes), self.step.updater.teacher
+        state = self.step.state_shapes(self.settings[0])._replace(tallies=self._first_tallies)
+        return frozen | ({"teacher": teacher.shapes} if teacher else {}), state
 
     def advance(
         self, frozen: Frozen, state: State, steps: int, members: Sequence[int]
     ) -> tuple[State, dict[str, np.ndarray]]:
-        if not self.step.grader.compiles:
+        if self.curriculum or not self.step.grader.compiles:
             return self._advance_through_python(frozen, state, members)
-        steps = min(steps, MAX_STEPS_PER_CALL)
-        ids = self._next_prompt_ids(state, MAX_STEPS_PER_CALL)
-        counts = np.full(len(self.seeds), steps)
-        state, metrics = self.step.repeat(self.stacked_settings, frozen, state, self._prompt_table, ids, counts)
-        return state, {name: np.asarray(values)[:, :steps] for name, values in metrics.items()}
+        decoding, place = self.settings[0].decoding, self._place(state)
+        most = steps_per_call(self.prompts_per_step * decoding.group_size * decoding.max_new_tokens)
+        ids, counts = self.collector.next_prompt_ids(place, most), np.full(len(self.seeds), min(steps, most))
+        state, results = self.step.repeat(self.stacked_settings, frozen, state, self._prompt_table, ids, counts)
+        metrics, trained = jax.tree.map(lambda x: np.asarray(x)[:, :steps], results)
+        self._latest = (trained, {}, place.step)
+        return state, metrics
+
+    def sampled(self, member: int, number: int) -> StepRollout:
+        trained, episodes, first_steps = self._latest
+        mine, step = jax.tree.map(lambda x: x[member, number], trained), int(first_steps[member]) + number + 1
+        return StepRollout(mine, self.step.grader, self.prompts.rows, episodes.get(member, ()), step)
 
     def evaluate(self, frozen: Frozen, state: State, members: Sequence[int], report: Report) -> list[Evaluation]:
-        progress = {index: self._progress(state, index) for index in members}
+        progress = {index: self.collector.progress(state, index) for index in members}
         decoding, compositions = self.stacked_settings.decoding, [settings.composition for settings in self.settings]
         return self.evaluator(state.params, decoding, self.seeds, progress, report, frozen.get("base"), compositions)
 
     def explain(self, frozen: Frozen, state: State) -> tuple[list[Episode], dict[str, np.ndarray]]:
         """Play a lone member's next rollout of episodes, and return what a step would credit each token with."""
-        pool, played = self.collect(frozen, state, self._next_prompt_ids(state, 1)[:, 0], 0, [0])
+        underway = self._start_collecting(frozen, state, self._place(state), [0])
+        assert underway is not None
+        pool, _, played = underway.result()
         credit = self.step.explain(self.stacked_settings, frozen, state, pool)
         return played[0], devices.member({**credit, "success": pool.rollout.correct}, 0)
-
-    def collect(
-        self,
-        frozen: Frozen,
-        state: State,
-        ids: np.ndarray,
-        rounds_done: int,
-        members: Sequence[int],
-        pool: Pool | None = None,
-    ) -> tuple[Pool, dict[int, list[Episode]]]:
-        """Sample the prompts `ids` `[members, B]`, score them in Python, and add them to any `pool` of earlier rounds.
-
-        Only `members` are scored, and the others get the first one's scores.
-        """
-        settings, grader, prompts = self.stacked_settings, self.step.grader, self.prompts.encode(ids)
-        rows = {m: [self.prompts.rows[i] for i in ids[m]] for m in members}
-        done, hindsight, played = np.full(len(ids), rounds_done), None, dict[int, list[Episode]]()
-        if grader.dialogue is None:
-            with jax.profiler.TraceAnnotation("rlx/sample"):
-                completions = jax.block_until_ready(self.step.sample(settings, frozen, state, prompts, done))
-        else:
-            draw = functools.partial(self.step.sample_turn, settings, frozen, state, done * ids.shape[1])
-            places = {m: f"{self.seeds[m]} {np.asarray(state.step)[m]} {rounds_done}" for m in members}
-            seeds = {m: [f"{place} {group}" for group in range(ids.shape[1])] for m, place in places.items()}
-            with jax.profiler.TraceAnnotation("rlx/sample"):
-                prompts, completions, played = play(
-                    grader.dialogue, draw, prompts, rows, seeds, settings.decoding.group_size
-                )
-            if "hindsight" in self.settings[0].recipe.needs:
-                by_member = [played.get(m, played[members[0]]) for m in range(len(ids))]
-                hindsight = self._hindsight(grader.dialogue, by_member)
-        scores = {}
-        for m in members:
-            mine = devices.member(completions, m)
-            with jax.profiler.TraceAnnotation("rlx/reward"):
-                scores[m], _ = grader.on_host(rows[m], mine, True, self._progress(state, m), played.get(m))
-        stacked = devices.stack_members([scores.get(m, scores[members[0]]) for m in range(len(ids))])
-        return self.step.collect(settings, pool, Round(ids, prompts, completions, stacked, hindsight)), played
 
     def _advance_through_python(
         self, frozen: Frozen, state: State, members: Sequence[int]
     ) -> tuple[State, dict[str, np.ndarray]]:
         """Take one step only, so that a reward that raises leaves the caller a state to save."""
-        keep, pool = self.settings[0].recipe.keep, None
-        for done, ids in enumerate(self._next_prompt_ids(state, 1).swapaxes(0, 1)):
-            pool, _ = self.collect(frozen, state, ids, done, members, pool)
-            members = [index for index in members if keep is not None and not np.asarray(pool.kept)[index].all()]
-            if not members:
-                break
+        place, state = self._place(state), state._replace(tallies=None)
+        this = self._start_collecting(frozen, state, place, members)
+        following = self._start_collecting(frozen, state, place, members, ahead=1)
+        assert this is not None
+        del self._underway[tuple(place.step.tolist())]
+        collected = this.result(following)
+        tallies = place.tallies and (place.tallies[1], self.collector.tallied(place.tallies[1], place.step, collected))
         with jax.profiler.TraceAnnotation("rlx/update"):
-            state, metrics = jax.block_until_ready(self.step.learn(self.stacked_settings, frozen, state, pool))
-        return state, {name: np.asarray(values)[:, None] for name, values in metrics.items()}
+            state, results = self.step.learn(self.stacked_settings, frozen, state, collected.pool)
+            if following is not None:  # Nothing here may wait for the device, which now has a whole step to do.
+                drawn = place.prompts_drawn + self.collector.prompts_at_most
+                later = place._replace(step=place.step + 1, prompts_drawn=drawn, tallies=tallies)
+                following.finish(self._start_collecting(frozen, state, later, members, ahead=1))
+            metrics, trained = jax.tree.map(lambda x: np.asarray(x)[:, None], results)
+        self._latest = (trained, collected.episodes, place.step)
+        return state._replace(tallies=tallies), metrics
 
-    def _next_prompt_ids(self, state: State, steps: int) -> np.ndarray:
-        """Draw the prompts `[members, rounds, B]` for as many rounds as that many steps can take."""
-        keep = self.settings[0].recipe.keep
-        rounds = steps * (keep.max_rounds if keep else 1)
-        starts = zip(self.seeds, np.asarray(state.prompts_drawn).tolist(), strict=True)
-        drawn = [self.prompts.draw(seed, start, rounds * self.prompts_per_step) for seed, start in starts]
-        return np.reshape(drawn, (len(self.seeds), rounds, -1))
+    def _place(self, state: State) -> State:
+        """Copy to the host all of the state that sampling and scoring need, besides the weights."""
+        key, step, drawn, tallies = jax.tree.map(np.array, (state.key, state.step, state.prompts_drawn, state.tallies))
+        return State({}, None, None, key, step, drawn, refitted=state.refitted, tallies=tallies)
 
-    def _progress(self, state: State, member: int) -> TrainerState:
-        step, refitted = devices.member((state.step, state.refitted), member)
-        return TrainerState(int(step), self.settings[member].steps, refitted)
+    def _start_collecting(
+        self, frozen: Frozen, state: State, place: State, members: Sequence[int], ahead: int = 0
+    ) -> Underway[Collected] | None:
+        """Return the work on the rollout of the step `ahead` of `place`, and start it unless that has been done."""
+        if ahead:
+            members = [m for m in members if self.looks_ahead and place.step[m] + ahead < self.settings[m].steps]
+        steps = tuple((place.step + ahead).tolist())
+        if steps not in self._underway and members:
+            params, is_stale = state.params, self.step.updater.staleness > 0
+            if is_stale:  # A copy, which outlasts the state.
+                params = self.step.stale_weights(params, state.past, place.step, np.full(len(steps), ahead))
+            drawn = place.prompts_drawn + ahead * self.collector.prompts_at_most
+            sampler = place._replace(params=params, step=place.step + ahead, prompts_drawn=drawn, tallies=None)
+            # A stale rollout's prompts are chosen while the one before it is still being scored.
+            tally = place.tallies and place.tallies[ahead if is_stale else 1]
+            self._underway[steps] = Underway(self.collector.rollout(frozen, sampler, tally, members))
+        return self._underway.get(steps)
 
-    def _hindsight(self, dialogue: Dialogue, by_member: list[list[Episode]]) -> Prompts:
-        """Encode the prompts in hindsight, `[members, B, G, P]`. One that overflows the context loses its beginning."""
-        room = self.step.updater.network.architecture.context - dialogue.max_tokens
-        limit = min(self.prompts.longest + dialogue.hindsight_tokens, room)
-        rows = [ids[-limit:] for episodes in by_member for ids in dialogue.hindsight_ids(episodes)]
-        shape = (len(by_member), -1, self.settings[0].decoding.group_size, max(limit, 2))
-        return Prompts(*(x.reshape(shape) for x in Prompts.pad(rows, limit)))
+    @property
+    def _first_tallies(self) -> tuple[Tally, Tally] | None:
+        return (Tally.empty(len(self.prompts)),) * 2 if self.curriculum else None
 
     @functools.cached_property
     def _prompt_table(self) -> Any:
-        """Every prompt's tokens, and the bytes that a Verifier reads, for steps that stay on the device."""
+        """Every prompt's tokens, its bytes for a Verifier, and any columns, for steps that stay on the device."""
         tokens = self.prompts.encode(np.arange(len(self.prompts)))
-        table = (tokens, as_bytes([completion_text(row["prompt"]) for row in self.prompts.rows]))
+        table = (
+            tokens,
+            as_bytes([completion_text(row["prompt"]) for row in self.prompts.rows]),
+            self.collector.columns,
+        )
         return devices.place(devices.stack_members([table] * len(self.seeds)))

@@ -8,6 +8,7 @@ from rlx.config.schema import (
     MAY_CHANGE,
     Count,
     Size,
+    Text,
     Values,
     as_list,
     function_name,
@@ -16,10 +17,12 @@ from rlx.config.schema import (
     schema_with_only,
 )
 from rlx.errors import UserError
+from rlx.online.off_policy import OffPolicyOptions
 from rlx.online.part_checks import check_parts
 from rlx.online.recipe import WEIGHTINGS, Recipe
 from rlx.rewards.options import CompositionOptions
 from rlx.rollout.problem import ModelInputs, ProblemOptions
+from rlx.runs.rollouts import RolloutLogOptions
 from rlx.training.options import BUILT_IN_STEPS, WARM_START_STEPS, ModelOptions, check_model_options
 
 RATES = (1.5e-4, 1e-5, 1e-6)  # By `size_class`. The last is the papers', at which a small model hardly moves.
@@ -28,7 +31,7 @@ _BUILT_IN = {"steps": BUILT_IN_STEPS, "prompts_per_step": 16, "eval_samples": 8}
 _PRETRAINED = {"steps": 100, "prompts_per_step": 4, "eval_samples": 2, "eval_prompts": 64}
 
 
-class OnlineOptions(ModelOptions, CompositionOptions, ProblemOptions):
+class OnlineOptions(RolloutLogOptions, OffPolicyOptions, ModelOptions, CompositionOptions, ProblemOptions):
     """The options of online RL."""
 
     steps: Annotated[Count, MAY_CHANGE] = DERIVED
@@ -43,6 +46,10 @@ class OnlineOptions(ModelOptions, CompositionOptions, ProblemOptions):
     """The passes over each rollout. Default: the algorithm's, else 1."""
     eval_samples: Size = DERIVED
     """The completions sampled for each held-out prompt. Default: 8 for a built-in model, 2 for a pretrained one."""
+    curriculum: Any = None
+    """What chooses each step's prompts: skip-ties, or FILE.py:FUNC. Default: every prompt in turn, shuffled."""
+    teacher: Text | None = None
+    """For distillation, a run folder, a model folder or a Hugging Face id, with the vocabulary of --model."""
 
 
 def online_defaults(recipe: Recipe, inputs: ModelInputs) -> list[Values]:
@@ -63,6 +70,9 @@ def online_defaults(recipe: Recipe, inputs: ModelInputs) -> list[Values]:
     # On a file of long answers a warm start could take hours, so there the user asks for it.
     if model.read_params is not None or task.demonstrate is None or "data" in given:
         derived["warm_start_steps"] = 0
+    is_taught_only = "teacher" in recipe.needs and recipe.advantages.smallest_group == 1
+    if is_taught_only and "data" in given and not any("answer" in row for row in task.train):
+        derived["reward"] = ["no_reward"]
     batch = parse(schema_with_only(OnlineOptions, "minibatches", "prompts_per_step"), {**chosen, **given})
     return [chosen, derived, {"minibatches": math.gcd(*dict(batch).values())}]
 
@@ -87,6 +97,12 @@ def check_online_options(options: OnlineOptions, recipe: Recipe, inputs: ModelIn
         raise UserError("--supervision process is for tasks of one turn, and this task has an environment")
     if ("step rewards" in recipe.needs) != (options.step_reward is not None):
         raise UserError("--supervision process and --step-reward go together, unless the task has step rewards")
+    if "teacher" in recipe.needs and options.teacher is None:
+        raise UserError(
+            "this algorithm learns from a teacher: give --teacher a run, a model folder or a Hugging Face id"
+        )
+    if "teacher" not in recipe.needs and options.teacher is not None:
+        raise UserError("this algorithm reads no --teacher: `rlx train distill` does")
     if recipe.reset_reference_every is not None and "reference" not in recipe.needs:
         raise UserError("--reset-reference-every needs a reference, and --kl-coef 0 keeps none")
     if recipe.critic is not None and 0 < options.steps <= recipe.critic.pretrain_steps:

@@ -17,8 +17,9 @@ import numpy as np
 from rlx.errors import UserError, first_line, suggestion
 from rlx.models.base import Prompts
 from rlx.online.learner import OnlineLearner
-from rlx.online.recipe import NEEDS, Estimate, Estimator, Keep, LossTerm, Models, Recipe, Shaping, Sizes, Tokens
+from rlx.online.recipe import NEEDS, Estimate, Estimator, Keep, LossTerm, Models, Recipe, Shaping, Sizes
 from rlx.online.step import as_arrays
+from rlx.online.update import Estimated, loss_inputs
 from rlx.rollout.rollout import Rollout
 from rlx.tasks.tool_calls import FAULTS
 
@@ -60,7 +61,7 @@ def _check_needs(part: Any) -> None:
         if need not in NEEDS:
             hint = suggestion(str(need), NEEDS)
             raise UserError(f"{_name(part)} needs {need!r}{hint}, and a part may need only: {', '.join(NEEDS)}")
-        if isinstance(part, Keep) and need in ("reference", "values"):
+        if isinstance(part, Keep) and need in ("reference", "teacher", "values"):
             raise UserError(f"{_name(part)} needs {need!r}, which is computed only after the groups are chosen")
 
 
@@ -112,18 +113,19 @@ def _trace(learner: OnlineLearner, axes: _Axes) -> None:
                 kept = recipe.keep(rollout)
                 _require(kept, "flags", rollout, "B")
                 _require_bool(kept, "flags")
-        for need, field in (("reference", "ref_logprobs"), ("values", "values")):
+        for need, field in (("reference", "ref_logprobs"), ("teacher", "teacher_logprobs"), ("values", "values")):
             rollout = rollout.replace(**{field: rollout.logprobs} if need in recipe.needs else {})
         for part in recipe.shaping:
             with _calling(part, rollout):
                 rollout = _shaped(part, rollout)
         with _calling(recipe.advantages, rollout):
             models = Models(model, model if "reference" in recipe.needs else None)
-            advantages = _advantages(recipe, rollout, models, Sizes(network.architecture.width, *axes.tokens))
-        rollout, advantages = jax.tree.map(lambda x: x[: axes.groups[1]], (rollout, advantages))
+            estimate = _estimate(recipe, rollout, models, Sizes(network.architecture.width, *axes.tokens))
+        batch = Estimated(rollout, jnp.asarray(estimate.advantages), None, rollout.logprobs, dict(estimate.details))
+        minibatch = jax.tree.map(lambda x: x[: axes.groups[1]], batch)
         for term in recipe.terms:
-            with _calling(term, rollout):
-                _check_term(term, recipe, rollout, advantages)
+            with _calling(term, minibatch.rollout):
+                _check_term(term, recipe, minibatch)
 
     jax.eval_shape(step, learner.settings[0].recipe, learner.weight_shapes)
 
@@ -132,6 +134,7 @@ def _rollout(learner: OnlineLearner, axes: _Axes) -> Rollout:
     """Make a scored rollout, as it is before any model has read it."""
     shape, grader = (axes.groups[0], *axes.group_size, *axes.tokens), learner.step.grader
     ids, mask, numbers = (jnp.zeros(shape, dtype) for dtype in (jnp.int32, bool, jnp.float32))
+    columns = learner.collector.columns
 
     def prompts(*rows: int) -> Prompts:
         return Prompts(*(jnp.zeros((*rows, max(learner.prompts.longest, 2)), dtype) for dtype in (jnp.int32, bool)))
@@ -155,6 +158,7 @@ def _rollout(learner: OnlineLearner, axes: _Axes) -> Rollout:
         tool_calls=jnp.zeros((*shape[:2], 1 + len(FAULTS)), int)
         if grader.dialogue and grader.dialogue.has_tools
         else None,
+        columns=None if columns is None else dict.fromkeys(columns, numbers[:, 0, 0]),
     )
 
 
@@ -176,7 +180,7 @@ def _shaped(part: Shaping, before: Rollout) -> Rollout:
     return rollout
 
 
-def _advantages(recipe: Recipe, rollout: Rollout, models: Models, sizes: Sizes) -> jax.Array:
+def _estimate(recipe: Recipe, rollout: Rollout, models: Models, sizes: Sizes) -> Estimate:
     state = as_arrays(recipe.advantages.init(sizes))
     estimate = recipe.advantages(rollout, state, models)
     if not isinstance(estimate, Estimate):
@@ -186,15 +190,15 @@ def _advantages(recipe: Recipe, rollout: Rollout, models: Models, sizes: Sizes) 
         _require(estimate.returns, "returns", rollout, "BGT", "BG1")
     _require_same_state(state, estimate.state)
     _require_each(estimate.metrics, "metric", rollout, "")
-    _require_each(estimate.details, "detail", rollout, "BGT")
-    return jnp.asarray(estimate.advantages)
+    _require_each(estimate.details, "detail", rollout, "BGT", "BG", "BG1", "BGK", "B")
+    return estimate
 
 
-def _check_term(term: LossTerm, recipe: Recipe, rollout: Rollout, advantages: jax.Array) -> None:
+def _check_term(term: LossTerm, recipe: Recipe, minibatch: Estimated) -> None:
+    rollout, tokens = minibatch.rollout, loss_inputs(minibatch, jnp.int32(0), jax.random.PRNGKey(0))
     fitting = ("BGT", "BG1", "B11", "11T", "111", "T", "")  # Those that broadcast over the right axes.
     _require(term.weights(rollout, recipe.token_weights(rollout.mask)), "weights", rollout, *fitting)
-    logp, entropy = rollout.logprobs, rollout.entropies if "entropy" in recipe.needs else None
-    result = term(Tokens(logp, logp, rollout.ref_logprobs, advantages, rollout.mask, entropy))
+    result = term(tokens._replace(entropy=rollout.entropies if "entropy" in recipe.needs else None))
     if not (isinstance(result, tuple | list) and len(result) == 2):
         raise UserError("must return a pair: each token's loss, and a dict of metrics")
     _require(result[0], "loss", rollout, *fitting)
@@ -243,6 +247,8 @@ def _calling(part: Any, rollout: Rollout) -> Iterator[None]:
         frame = next((frame for frame in frames if frame.filename not in (__file__, contextlib.__file__)), frames[-1])
         is_about_none = "None" in str(error) or isinstance(error, AssertionError)
         hint = f". An input is None unless `needs` asks for it: {', '.join(NEEDS)}" if is_about_none else ""
+        if isinstance(error, KeyError) and rollout.columns is not None:
+            hint = f". The data's numeric columns are: {', '.join(rollout.columns) or 'none'}"
         raise UserError(
             f"{_name(part)} raised {type(error).__name__} at {frame.filename}:{frame.lineno}, with {sizes}: "
             f"{first_line(error).rstrip('.')}{hint}"

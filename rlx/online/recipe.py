@@ -24,7 +24,7 @@ Metrics = Mapping[str, jax.Array]
 """Arrays by the names under which they are logged, such as `{"kl": kl}`."""
 
 WEIGHTINGS = ("token", "sequence", "constant", "sum")
-NEEDS = ("reference", "entropy", "values", "step rewards", "turns", "hindsight")  # The last two are of episodes.
+NEEDS = ("reference", "teacher", "entropy", "values", "columns", "step rewards", "turns", "hindsight")
 
 _NONE: Mapping[str, Any] = MappingProxyType({})
 
@@ -39,7 +39,8 @@ class Part(struct.PyTreeNode):
     def needs(self) -> set[str]:
         """What the part reads, of the inputs that the trainer computes only when asked.
 
-        They are "reference", "entropy", "values", "step rewards", and for episodes "turns" and "hindsight".
+        They are "reference", "teacher", "entropy", "values", the data's "columns", "step rewards", and for
+        episodes "turns" and "hindsight".
         """
         return set()
 
@@ -115,7 +116,7 @@ class Models(NamedTuple):
     For example, `logprobs(models.policy, *rollout.sequences, microbatches=models.microbatches)` is `[B, G, T]`.
 
     Attributes:
-        policy: the model that sampled the rollout.
+        policy: the model that gave `rollout.logprobs`.
         reference: the reference model, or None unless a part needs "reference".
         microbatches: the pieces into which to split a pass through either, so that it fits in memory.
     """
@@ -145,7 +146,8 @@ class Estimate(NamedTuple):
         state: the part's next state, with the shapes and dtypes that its `init` gave.
         metrics: scalars to log.
         returns: `[B, G, T]`, the critic's targets. Only a recipe with a critic needs them.
-        details: arrays `[B, G, T]` that say where the advantages came from, which `rlx credit` shows.
+        details: more arrays, `[B, G, T]`, `[B, G, 1]`, `[B, G, K]`, `[B, G]` or `[B]`, which the loss gets as
+            `Tokens.details`. `rlx credit` shows those that have a value for each token.
     """
 
     advantages: jax.Array
@@ -183,11 +185,19 @@ class Tokens(NamedTuple):
 
     Attributes:
         logp: `[B, G, T]`, under the policy being trained. The gradient flows through this and `entropy` alone.
-        old_logp: `[B, G, T]`, under the policy that sampled.
+        old_logp: `[B, G, T]`, under the policy that sampled. With `--correction`, it is under the policy with which
+            the step began, and the trainer applies the importance weights between the two.
         ref_logp: `[B, G, T]`, under the reference. None unless a part needs "reference".
         advantages: `[B, G, T]` or `[B, G, 1]`, as the estimator gave them.
         mask: `[B, G, T]`, true at the tokens that count.
         entropy: `[B, G, T]`, of the policy being trained. None unless a part needs "entropy".
+        sampler_logp: `[B, G, T]`, exactly as the sampler gave them.
+        teacher_logp: `[B, G, T]`, under the `--teacher`. None unless a part needs "teacher".
+        ids: `[B, G, T]`, the token ids.
+        step: the steps that the run has taken before this one.
+        key: a random key, which differs for each term and each update, and follows from the run's seed.
+        details: the estimator's `Estimate.details`.
+        columns: each numeric column of the data, `[B]`. None unless a part needs "columns".
     """
 
     logp: jax.Array
@@ -196,10 +206,24 @@ class Tokens(NamedTuple):
     advantages: jax.Array
     mask: jax.Array
     entropy: jax.Array | None = None
+    sampler_logp: Any = None
+    teacher_logp: jax.Array | None = None
+    ids: Any = None
+    step: Any = None
+    key: Any = None
+    details: Metrics = _NONE
+    columns: Metrics | None = None
 
 
 class LossTerm(Part):
-    """A part of the loss: the surrogate, or a penalty. It sees the whole minibatch, on any number of devices."""
+    """A part of the loss: the surrogate, or a penalty. It sees the whole minibatch, on any number of devices.
+
+    Attributes:
+        compares_completions: true in a built-in term that takes a statistic of the minibatch, such as a quantile.
+            A term of your own is always taken to do so.
+    """
+
+    compares_completions: ClassVar[bool] = False
 
     def weights(self, minibatch: Rollout, recipe_weights: jax.Array) -> jax.Array:
         """Return each token's weight in this term, `[B, G, T]`. By default these are the recipe's weights."""
@@ -275,8 +299,9 @@ class Recipe(struct.PyTreeNode):
     def loss(self, tokens: Tokens, weights: list[jax.Array]) -> tuple[jax.Array, dict[str, jax.Array]]:
         """Return the loss under each term's `weights`, and the terms' metrics of each token."""
         loss, metrics = jnp.float32(0), dict[str, jax.Array]()
-        for term, term_weights in zip(self.terms, weights, strict=True):
-            token_loss, term_metrics = term(tokens)
+        for number, (term, term_weights) in enumerate(zip(self.terms, weights, strict=True)):
+            key = None if tokens.key is None else jax.random.fold_in(tokens.key, number)
+            token_loss, term_metrics = term(tokens._replace(key=key))
             loss += jnp.sum(term_weights * jnp.where(tokens.mask, token_loss, 0))
             metrics |= term_metrics
         return loss, metrics

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from rlx.generation.engine import Completions, generate
 from rlx.models.base import Prompts
 from rlx.models.network import Params
-from rlx.online import critic
-from rlx.online.recipe import Keep, Metrics, Sizes
-from rlx.online.update import Settings, State, Updater
+from rlx.online import critic, off_policy
+from rlx.online.recipe import Estimate, Keep, Metrics, Sizes
+from rlx.online.update import Estimated, Settings, State, Updater
 from rlx.parallel import devices
 from rlx.parallel.members import largest_of_members, repeat
 from rlx.rollout.episodes import sample_turn
@@ -20,7 +20,8 @@ from rlx.rollout.grading import Grader, Scores
 from rlx.rollout.rollout import Rollout, rollout_metrics
 from rlx.supervised.learner import Frozen
 
-MAX_STEPS_PER_CALL = 32
+_MAX_STEPS_PER_CALL = 32
+_MAX_TOKENS_PER_CALL = 2**19  # A call returns every step's rollout.
 
 
 class Round(NamedTuple):
@@ -31,6 +32,7 @@ class Round(NamedTuple):
     completions: Completions
     scores: Scores
     hindsight: Prompts | None = None
+    columns: dict[str, Any] | None = None
 
 
 class Pool(NamedTuple):
@@ -38,6 +40,8 @@ class Pool(NamedTuple):
 
     rollout: Rollout  # The kept groups come first.
     kept: jax.Array  # [B]
+    rewards: jax.Array  # [B, G, K], as the functions gave them.
+    origins: jax.Array  # [B]: each group's number among all that the step has sampled.
     rounds: jax.Array
     metrics: Metrics  # Of the first round, which no filter has touched, but with the tokens of every round.
 
@@ -46,12 +50,14 @@ class Pool(NamedTuple):
 
     def joined(self, new: "Pool", keep: Keep) -> "Pool":
         """Add a round. A full pool stays as it is, since other members of a sweep may need more rounds than it."""
-        kept = jnp.concatenate([self.kept, new.kept])
-        order = jnp.argsort(~kept, stable=True)[: len(self.kept)]
-        rollout = jax.tree.map(lambda *both: jnp.concatenate(both)[order], self.rollout, new.rollout)
+        # Before its first round, a compiled loop's pool holds only zeros.
+        ranks = jnp.concatenate([jnp.where(self.rounds == 0, 2, ~self.kept), ~new.kept])
+        order = jnp.argsort(ranks, stable=True)[: len(self.kept)]
+        new = new._replace(origins=new.origins + self.rounds * len(self.kept))
+        groups = jax.tree.map(lambda *both: jnp.concatenate(both)[order], self[:4], new[:4])
         metrics = jax.tree.map(lambda old, now: jnp.where(self.rounds == 0, now, old), self.metrics, new.metrics)
         metrics = {**metrics, "sampled_tokens": self.metrics["sampled_tokens"] + new.metrics["sampled_tokens"]}
-        fuller = Pool(rollout, kept[order], self.rounds + 1, metrics)
+        fuller = Pool._make((*groups, self.rounds + 1, metrics))
         return jax.tree.map(lambda now, old: jnp.where(self.wants_more(keep), now, old), fuller, self)
 
     def batch(self) -> Rollout:
@@ -64,6 +70,14 @@ class Pool(NamedTuple):
         )
 
 
+class Trained(NamedTuple):
+    """What a step trained on."""
+
+    pool: Pool
+    advantages: jax.Array
+    shaped_reward: jax.Array | None  # [B, G], where the recipe adds to the rewards.
+
+
 class Step:
     """The compiled functions of a step, which take and return arrays with a member axis."""
 
@@ -72,6 +86,7 @@ class Step:
         self.start: Callable[..., Any] = devices.compile_step(self._start, donate=1)
         self.sample: Callable[..., Any] = devices.compile_step(self._sample)
         self.sample_turn: Callable[..., Any] = devices.compile_step(self._sample_turn, donate=4)
+        self.stale_weights: Callable[..., Any] = devices.compile_step(off_policy.stale_weights)
         self.collect: Callable[..., Any] = devices.compile_step(self._collect)
         self.learn: Callable[..., Any] = devices.compile_step(self._learn, donate=2)
         self.repeat: Callable[..., Any] = devices.compile_step(self._repeat, donate=2)
@@ -88,7 +103,7 @@ class Step:
             state = state._replace(critic=critic.first_state(self.updater.network, params, optimizer))
         if recipe.reset_reference_every is not None:
             state = state._replace(reference=jax.tree.map(jnp.copy, params))
-        return state
+        return state._replace(past=off_policy.first_ring(params, self.updater.staleness))
 
     def state_shapes(self, settings: Settings) -> State:
         return jax.eval_shape(self._start, settings, self.updater.network.shapes, jax.random.PRNGKey(0))
@@ -106,7 +121,8 @@ class Step:
         model, key = self.over(frozen).network.bind(state.params), _step_keys(state)[0]
         return sample_turn(self.grader.dialogue, model, context, given, key, settings.decoding, first)
 
-    def _collect(self, settings: Settings, pool: Pool | None, new: Round) -> Pool:
+    def _collect(self, settings: Settings, pool: Pool | None, new: Round) -> tuple[Pool, Rollout]:
+        """Add a round to the pool. Return that, and the round's own rollout."""
         rewards, raw, keep = self.grader.rewards, new.scores.rewards, settings.recipe.keep
         composed = settings.composition(raw)
         rollout = Rollout(
@@ -119,35 +135,43 @@ class Step:
             reward_weights=jnp.broadcast_to(settings.composition.weights, (len(raw), raw.shape[-1])),
             step_rewards=new.scores.step_rewards,
             hindsight=new.hindsight,
+            columns=new.columns,
         )
         metrics = rollout_metrics(rollout) | settings.composition.metrics(raw, rewards.names)
         # What is not scored is not wrong.
         metrics["correct"] /= 1 - metrics[f"rewards/{rewards.correct_name}/unscored"]
-        alone = Pool(rollout, keep(rollout) if keep else jnp.ones(len(raw), bool), jnp.int32(1), metrics)
-        return alone if pool is None or keep is None else pool.joined(alone, keep)
+        kept = keep(rollout) if keep else jnp.ones(len(raw), bool)
+        alone = Pool(rollout, kept, raw, jnp.arange(len(raw)), jnp.int32(1), metrics)
+        return alone if pool is None or keep is None else pool.joined(alone, keep), rollout
 
-    def _step(
-        self, settings: Settings, frozen: Frozen, state: State, collect: Callable[[State], Pool]
-    ) -> tuple[State, Metrics]:
-        """Take one step of online RL. `collect` samples and scores on the device, or hands over what the host has."""
-        updater = self.over(frozen)
-        pool = collect(state)
-        state, batch, estimate = updater.estimate_advantages(settings, frozen.get("reference"), state, pool.batch())
-        state, metrics = updater.update_policy(settings, state, batch, _step_keys(state)[1])
-        if settings.recipe.keep is not None:
+    def _learn(
+        self, settings: Settings, frozen: Frozen, state: State, pool: Pool
+    ) -> tuple[State, tuple[Metrics, Trained]]:
+        """Take one step of online RL on a scored rollout."""
+        updater, recipe, past = self.over(frozen), settings.recipe, state.past
+        state, batch, estimate = self._estimate(settings, frozen, state, pool)
+        past = off_policy.with_weights(past, state.step, state.params)
+        state, metrics = updater.update_policy(settings, state._replace(past=None), batch, _step_keys(state)[1])
+        if recipe.keep is not None:
             metrics = {**metrics, "sampling/rounds": pool.rounds, "sampling/batch_filled": pool.kept.mean()}
-        drawn = state.prompts_drawn + pool.rounds * len(pool.kept)
-        return state._replace(step=state.step + 1, prompts_drawn=drawn), {**pool.metrics, **metrics, **estimate.metrics}
+        # A stale rollout's prompts are chosen before the steps ahead of it have shown how many rounds they need.
+        rounds = recipe.keep.max_rounds if recipe.keep and updater.staleness else pool.rounds
+        state = state._replace(step=state.step + 1, prompts_drawn=state.prompts_drawn + rounds * len(pool.kept))
+        shaped = batch.rollout.total_reward if any(part.adds_reward for part in recipe.shaping) else None
+        trained = Trained(pool._replace(metrics={}), estimate.advantages, shaped)
+        return state._replace(past=past), ({**pool.metrics, **metrics, **estimate.metrics}, trained)
 
-    def _learn(self, settings: Settings, frozen: Frozen, state: State, pool: Pool) -> tuple[State, Metrics]:
-        return self._step(settings, frozen, state, lambda _: pool)
+    def _estimate(
+        self, settings: Settings, frozen: Frozen, state: State, pool: Pool
+    ) -> tuple[State, Estimated, Estimate]:
+        reference, teacher = frozen.get("reference"), frozen.get("teacher")
+        return self.over(frozen).estimate_advantages(settings, reference, state, pool.batch(), teacher)
 
     def _explain(self, settings: Settings, frozen: Frozen, state: State, pool: Pool) -> dict[str, jax.Array]:
         """Return what a step would credit each token with, `[B, G, T]`."""
-        _, batch, estimate = self.over(frozen).estimate_advantages(
-            settings, frozen.get("reference"), state, pool.batch()
-        )
-        return {**estimate.details, "advantage": jnp.where(batch.rollout.mask, estimate.advantages, 0)}
+        _, batch, estimate = self._estimate(settings, frozen, state, pool)
+        details = {name: x for name, x in estimate.details.items() if jnp.shape(x) == batch.rollout.mask.shape}
+        return {**details, "advantage": jnp.where(batch.rollout.mask, estimate.advantages, 0)}
 
     def over(self, frozen: Frozen) -> Updater:
         """Return the updater, with any LoRA adapter laid over its base."""
@@ -155,30 +179,39 @@ class Step:
 
     def _repeat(
         self, settings: Settings, frozen: Frozen, state: State, table: Any, ids: jax.Array, count: jax.Array
-    ) -> tuple[State, Metrics]:
+    ) -> tuple[State, tuple[Metrics, Trained]]:
         """Take `count` whole steps, for rewards that are written in JAX. `ids` has each round's prompts."""
         first_drawn, keep = state.prompts_drawn, settings.recipe.keep
 
         @jax.jit  # These two are traced once, for their shapes and for their loops.
         def one_round(state: State, rounds_done: jax.Array) -> Round:
             chosen = ids[(state.prompts_drawn - first_drawn) // ids.shape[1] + rounds_done]
-            prompts, prompt_bytes = jax.tree.map(lambda x: x[chosen], table)
+            prompts, prompt_bytes, columns = jax.tree.map(lambda x: x[chosen], table)
             completions = self._sample(settings, frozen, state, prompts, rounds_done)
-            return Round(chosen, prompts, completions, self.grader.compiled(prompt_bytes, completions))
+            scores = self.grader.compiled(prompt_bytes, completions)
+            return Round(chosen, prompts, completions, scores, columns=columns)
 
         def collect(state: State) -> Pool:
+            state = state._replace(params=off_policy.stale_weights(state.params, state.past, state.step), past=None)
+
             def first_round() -> Pool:
-                return self._collect(settings, None, one_round(state, jnp.int32(0)))
+                return self._collect(settings, None, one_round(state, jnp.int32(0)))[0]
 
             if keep is None:
                 return first_round()
             return jax.lax.while_loop(
                 lambda pool: largest_of_members(pool.wants_more(keep)),
-                lambda pool: self._collect(settings, pool, one_round(state, pool.rounds)),
+                lambda pool: self._collect(settings, pool, one_round(state, pool.rounds))[0],
                 jax.tree.map(jnp.zeros_like, jax.eval_shape(first_round)),
             )
 
-        return repeat(lambda state: self._step(settings, frozen, state, collect), state, count, MAX_STEPS_PER_CALL)
+        most = len(ids) // (keep.max_rounds if keep else 1)
+        return repeat(lambda state: self._learn(settings, frozen, state, collect(state)), state, count, most)
+
+
+def steps_per_call(tokens_per_step: int) -> int:
+    """Return the most steps that one call of `Step.repeat` should take."""
+    return max(1, min(_MAX_STEPS_PER_CALL, _MAX_TOKENS_PER_CALL // tokens_per_step))
 
 
 def as_arrays(state: Any) -> Any:

@@ -13,11 +13,15 @@ from rlx.models.base import LanguageModel
 from rlx.models.logprobs import Head, logprob_and_entropy_head, logprob_head, logprobs, token_outputs
 from rlx.models.network import Network, Params
 from rlx.online import critic
+from rlx.online.curriculum import Tally
+from rlx.online.off_policy import Correction, gap_metrics, stale_weights
 from rlx.online.recipe import Estimate, Metrics, Models, Recipe, Tokens
 from rlx.rewards.composition import Composition
 from rlx.rollout.rollout import Rollout, masked_mean
 from rlx.training.optimizer import Optimizer
 from rlx.training.update import TrainState, update
+
+_LOSS_STREAM = 2**31 - 1  # Past the number of any epoch, whose shuffles come from the same key.
 
 
 class Settings(NamedTuple):
@@ -28,6 +32,7 @@ class Settings(NamedTuple):
     decoding: Decoding
     composition: Composition
     steps: int = 1  # Of the whole run, which reward functions are told.
+    correction: Correction | None = None
 
 
 class State(NamedTuple):
@@ -43,6 +48,8 @@ class State(NamedTuple):
     critic: TrainState | None = None
     reference: Params | None = None  # Only one that is reset. A fixed one is among the learner's frozen weights.
     refitted: Any = None  # A reward model that is refitted between steps. A step only passes it on.
+    past: Params | None = None  # With staleness, the ring of earlier weights.
+    tallies: tuple[Tally, Tally] | None = None  # For a curriculum, before and after the last step. Kept on the host.
 
 
 class Estimated(NamedTuple):
@@ -52,6 +59,7 @@ class Estimated(NamedTuple):
     advantages: jax.Array
     returns: jax.Array | None
     sampler_logprobs: jax.Array
+    details: Metrics
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,30 +71,45 @@ class Updater:
     epochs: int = 1
     minibatches: int = 1
     microbatches: int = 1
+    staleness: int = 0
+    teacher: Network | None = None
+    teacher_microbatches: int = 1
+
+    @property
+    def has_one_update(self) -> bool:
+        return self.epochs * self.minibatches == 1
 
     @property
     def is_on_policy(self) -> bool:
-        """Whether there is a single update, whose own log-probabilities are the old ones."""
-        return self.epochs * self.minibatches == 1
+        """Whether there is a single update, of the very weights that sampled."""
+        return self.has_one_update and not self.staleness
 
-    def models(self, reference: Params | None, state: State) -> Models:
+    def is_old_stale(self, settings: Settings) -> bool:
+        """Tell whether ratios are taken against a stale sampler. A correction covers that part of the way itself."""
+        return self.staleness > 0 and settings.correction is None
+
+    def models(self, reference: Params | None, state: State, is_stale: bool = False) -> Models:
         reference = reference if state.reference is None else state.reference
         bound = None if reference is None else self.network.bind(reference)
-        return Models(self.network.bind(state.params), bound, self.microbatches * self.minibatches)
+        policy = stale_weights(state.params, state.past, state.step) if is_stale else state.params
+        return Models(self.network.bind(policy), bound, self.microbatches * self.minibatches)
 
     def estimate_advantages(
-        self, settings: Settings, reference: Params | None, state: State, rollout: Rollout
+        self, settings: Settings, reference: Params | None, state: State, rollout: Rollout, teacher: Any = None
     ) -> tuple[State, Estimated, Estimate]:
         """Score the rollout under the models that the recipe needs, shape its rewards, and call the estimator."""
-        models, sequences, sampler_logprobs = self.models(reference, state), rollout.sequences, rollout.logprobs
+        is_stale, sequences, sampler_logprobs = self.is_old_stale(settings), rollout.sequences, rollout.logprobs
+        models = self.models(reference, state, is_stale)
 
-        def under(model: LanguageModel) -> jax.Array:
-            return logprobs(model, *sequences, settings.decoding.temperature, models.microbatches)
+        def under(model: LanguageModel, microbatches: int = models.microbatches) -> jax.Array:
+            return logprobs(model, *sequences, settings.decoding.temperature, microbatches)
 
-        if not self.is_on_policy:  # In bfloat16 the sampler's are off by more than a tight clip range.
+        if not (self.is_on_policy or is_stale):  # In bfloat16 the sampler's are off by more than a tight clip range.
             rollout = rollout.replace(logprobs=under(models.policy))
         if models.reference is not None:
             rollout = rollout.replace(ref_logprobs=under(models.reference))
+        if self.teacher is not None:
+            rollout = rollout.replace(teacher_logprobs=under(self.teacher.bind(teacher), self.teacher_microbatches))
         if state.critic is not None:
             values = token_outputs(*critic.bind(self.network, state.critic.params), sequences, models.microbatches)
             rollout = rollout.replace(values=values)
@@ -100,26 +123,28 @@ class Updater:
             explained = critic.explained_variance(rollout.values, estimate.returns, rollout.scored_mask)
             metrics["critic/explained_variance"] = explained
         state = state._replace(estimator=estimate.state, shaping=tuple(shaping))
-        batch = Estimated(rollout, estimate.advantages, estimate.returns, sampler_logprobs)
+        batch = Estimated(rollout, estimate.advantages, estimate.returns, sampler_logprobs, dict(estimate.details))
         return state, batch, estimate._replace(metrics={**metrics, **estimate.metrics})
 
     def update_policy(
         self, settings: Settings, state: State, batch: Estimated, key: jax.Array
     ) -> tuple[State, Metrics]:
         """Update the policy, and any critic, on each minibatch in turn."""
-        if self.is_on_policy:
-            state, metrics = self._update(settings, state, batch)
+        loss_keys = jax.random.split(jax.random.fold_in(key, _LOSS_STREAM), self.epochs * self.minibatches)
+        if self.has_one_update:
+            state, metrics = self._update(settings, state, (batch, loss_keys[0]))
         else:
             groups = len(batch.rollout.prompt_ids)
             orders = jax.vmap(lambda k: jax.random.permutation(k, groups))(jax.random.split(key, self.epochs))
             minibatches = jax.tree.map(lambda x: x[orders.reshape(-1, groups // self.minibatches)], batch)
-            state, metrics = jax.lax.scan(functools.partial(self._update, settings), state, minibatches)
+            state, metrics = jax.lax.scan(functools.partial(self._update, settings), state, (minibatches, loss_keys))
             metrics = jax.tree.map(jnp.mean, metrics)
         if (every := settings.recipe.reset_reference_every) is not None and state.reference is not None:
             state = state._replace(reference=_either((state.step + 1) % every == 0, state.params, state.reference))
         return state, metrics
 
-    def _update(self, settings: Settings, state: State, minibatch: Estimated) -> tuple[State, Metrics]:
+    def _update(self, settings: Settings, state: State, given: tuple[Estimated, jax.Array]) -> tuple[State, Metrics]:
+        minibatch, key = given
         recipe, rollout, before = settings.recipe, minibatch.rollout, state
         descend = functools.partial(
             update,
@@ -128,19 +153,17 @@ class Updater:
             step=state.step,
             microbatches=self.microbatches,
         )
-        sampled = {"logp": minibatch.sampler_logprobs}
-        sampled |= {"entropy": rollout.entropies} if "entropy" in recipe.needs else {}
-        # The sampler's values spare a forward pass. Their rounding is harmless to rlx's own terms, which treat each
-        # completion alone, but it would move a statistic of the whole minibatch, such as a quantile, between blocks.
-        is_own_loss = all(type(term).__module__.startswith("rlx.") for term in recipe.terms)
         policy = descend(
-            functools.partial(self._loss, recipe, minibatch),
+            functools.partial(self._loss, settings, minibatch, state.step, key),
             functools.partial(self._bind, settings),
             TrainState(state.params, state.optimizer),
-            known=sampled if self.is_on_policy and is_own_loss else None,
+            known=self._known_outputs(settings, minibatch),
         )
-        gap = jnp.abs((policy.outputs["logp"] if self.is_on_policy else rollout.logprobs) - minibatch.sampler_logprobs)
-        metrics = policy.metrics | {"sampling/sampling_logp_difference/mean": masked_mean(gap, policy.computed)}
+        if self.is_on_policy or self.is_old_stale(settings):
+            gap = gap_metrics(policy.outputs["logp"], minibatch.sampler_logprobs, policy.computed)
+        else:
+            gap = gap_metrics(rollout.logprobs, minibatch.sampler_logprobs, rollout.mask)
+        metrics = policy.metrics | gap
         state = state._replace(**policy.state._asdict())
         if recipe.critic is not None:
             assert minibatch.returns is not None and before.critic is not None
@@ -148,7 +171,7 @@ class Updater:
                 functools.partial(critic.loss, recipe.critic, rollout, minibatch.returns),
                 functools.partial(critic.bind, self.network),
                 before.critic,
-                known=rollout.values if self.is_on_policy else None,
+                known=rollout.values if self.has_one_update else None,
                 lr_scale=recipe.critic.lr_scale,
             )
             state = _either(state.step < recipe.critic.pretrain_steps, before, state)._replace(critic=fitted.state)
@@ -158,6 +181,22 @@ class Updater:
             state = _either(rollout.mask.any(), state, before)
         return state, metrics
 
+    def _known_outputs(self, settings: Settings, minibatch: Estimated) -> Metrics | None:
+        """Return the policy's outputs where they are known to rounding, which spares a forward pass.
+
+        That rounding is harmless to a term that treats each completion alone, but it would move a statistic of the
+        whole minibatch, such as a quantile, between blocks.
+        """
+        recipe, rollout = settings.recipe, minibatch.rollout
+        compares = any(x.compares_completions or not type(x).__module__.startswith("rlx.") for x in recipe.terms)
+        if compares or not self.has_one_update or self.is_old_stale(settings):
+            return None
+        if self.staleness:
+            return None if "entropy" in recipe.needs else {"logp": rollout.logprobs}
+        return {"logp": minibatch.sampler_logprobs} | (
+            {"entropy": rollout.entropies} if "entropy" in recipe.needs else {}
+        )
+
     def _bind(self, settings: Settings, params: Params) -> tuple[LanguageModel, Head]:
         model, temperature = self.network.bind(params), settings.decoding.temperature
         if "entropy" not in settings.recipe.needs:
@@ -165,20 +204,46 @@ class Updater:
         both = logprob_and_entropy_head(model, temperature)
         return model, lambda *inputs: dict(zip(("logp", "entropy"), both(*inputs), strict=True))
 
-    def _loss(self, recipe: Recipe, minibatch: Estimated, outputs: Metrics) -> tuple[jax.Array, Metrics]:
-        rollout, logp = minibatch.rollout, outputs["logp"]
-        old_logp = jax.lax.stop_gradient(logp) if self.is_on_policy else rollout.logprobs
-        tokens = Tokens(
-            logp, old_logp, rollout.ref_logprobs, minibatch.advantages, rollout.mask, outputs.get("entropy")
+    def _loss(
+        self, settings: Settings, minibatch: Estimated, step: jax.Array, key: jax.Array, outputs: Metrics
+    ) -> tuple[jax.Array, Metrics]:
+        recipe, rollout, logp = settings.recipe, minibatch.rollout, outputs["logp"]
+        is_old = self.has_one_update and not self.is_old_stale(settings)
+        old_logp = jax.lax.stop_gradient(logp) if is_old else rollout.logprobs
+        tokens = loss_inputs(minibatch, step, key)._replace(
+            logp=logp, old_logp=old_logp, entropy=outputs.get("entropy")
         )
         recipe_weights = recipe.token_weights(rollout.mask)
-        loss, per_token = recipe.loss(tokens, [term.weights(rollout, recipe_weights) for term in recipe.terms])
+        weights, corrected = [term.weights(rollout, recipe_weights) for term in recipe.terms], dict[str, Any]()
+        if settings.correction is not None:
+            importance, corrected = settings.correction(old_logp, minibatch.sampler_logprobs, rollout.mask)
+            weights[0] *= importance
+        loss, per_token = recipe.loss(tokens, weights)
         sequence_ratio = kernels.sequence_ratio(logp, old_logp, rollout.mask)[..., None]
-        per_token |= {
+        per_token |= corrected | {
             "ratio/token_spread": jnp.abs(logp - old_logp),
             "ratio/sequence_spread": jnp.abs(jnp.log(jnp.maximum(sequence_ratio, 1e-30))),
         }
         return loss, {name: masked_mean(x, rollout.mask) for name, x in per_token.items()}
+
+
+def loss_inputs(minibatch: Estimated, step: Any, key: jax.Array) -> Tokens:
+    """Gather what a loss term sees, with the policy as it was before any update."""
+    rollout = minibatch.rollout
+    return Tokens(
+        logp=rollout.logprobs,
+        old_logp=rollout.logprobs,
+        ref_logp=rollout.ref_logprobs,
+        advantages=minibatch.advantages,
+        mask=rollout.mask,
+        sampler_logp=minibatch.sampler_logprobs,
+        teacher_logp=rollout.teacher_logprobs,
+        ids=rollout.tokens,
+        step=step,
+        key=key,
+        details=minibatch.details,
+        columns=rollout.columns,
+    )
 
 
 def _either(condition: jax.Array, if_true: Any, if_false: Any) -> Any:

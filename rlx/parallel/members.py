@@ -26,7 +26,7 @@ def _over_members(_: int, is_batched: Sequence[bool], value: jax.Array) -> tuple
 def repeat(
     one_step: Callable[[PyTree], tuple[PyTree, PyTree]], state: PyTree, count: jax.Array, max_count: int
 ) -> tuple[PyTree, PyTree]:
-    """Return the state after `count` steps, and each metric `[max_count]` with its first `count` entries filled.
+    """Return the state after `count` steps, and each result `[max_count, ...]` with its first `count` entries filled.
 
     The count is traced, so one program serves any number of steps and gives the same bits.
     """
@@ -36,5 +36,5 @@ def repeat(
         state, metrics = one_step(carry[0])
         return state, jax.tree.map(lambda past, new: past.at[index].set(new), carry[1], metrics)
 
-    record = jax.tree.map(lambda x: jnp.zeros(max_count, x.dtype), jax.eval_shape(one_step, state)[1])
+    record = jax.tree.map(lambda x: jnp.zeros((max_count, *x.shape), x.dtype), jax.eval_shape(one_step, state)[1])
     return jax.lax.fori_loop(0, largest_of_members(count), step_and_record, (state, record))

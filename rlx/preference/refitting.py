@@ -85,6 +85,8 @@ class RefittingLearner(OnlineLearner):
     folders: Sequence[RunFolder] = ()
     by_member: ClassVar[tuple[str, ...]] = (*OnlineLearner.by_member, "folders")
 
+    looks_ahead = False  # The next step may have another reward model.
+
     def init(self, report: Report) -> tuple[Frozen, State]:
         frozen, state = super().init(report)
         return frozen, state._replace(refitted=devices.place(devices.stack_members([self._first] * len(self.seeds))))

@@ -7,6 +7,7 @@ from rlx.config.schema import Idle
 from rlx.models.base import Prompts, Sequences
 from rlx.models.logprobs import hidden_states, logprobs
 from rlx.online.advice import RecentSteps, ResolvedRun
+from rlx.online.curriculum import PromptHistory
 from rlx.online.recipe import (
     Critic,
     Estimate,
@@ -42,6 +43,7 @@ from rlx.recipes.cispo import cispo as cispo
 from rlx.recipes.sapo import sapo as sapo
 from rlx.recipes.ppo_hsc import ppo_hsc as ppo_hsc
 from rlx.recipes.hcapo import hcapo as hcapo
+from rlx.recipes.distill import distill as distill
 
 __all__ = [
     "GAE",
@@ -59,6 +61,7 @@ __all__ = [
     "Metrics",
     "Models",
     "Part",
+    "PromptHistory",
     "Prompts",
     "RecentSteps",
     "Recipe",

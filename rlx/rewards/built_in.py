@@ -95,6 +95,11 @@ def json_valid(completions: list[Any], **_: Any) -> list[float]:
     return [float(json_text.conforms(completion_text(completion))) for completion in completions]
 
 
+def no_reward(completions: list[Any], **_: Any) -> list[float]:
+    """0 for every completion, where there is nothing to grade by, as in distillation on prompts alone."""
+    return [0.0] * len(completions)
+
+
 def _regex(pattern: str) -> RewardFunction:
     with explaining("the pattern is not a regular expression", re.error, OverflowError):
         re.compile(pattern)
@@ -163,7 +168,7 @@ WITH_ARGUMENT = {
     "length": WithArgument(_length, "200"),
 }
 passes_tests = PassesTests()  # --run-code puts one with limits in its place.
-_FOR_TEXT = (answer_match, numeric_match, answer_format, exact_match, math_verify, json_valid)
+_FOR_TEXT = (answer_match, numeric_match, answer_format, exact_match, math_verify, json_valid, no_reward)
 _FOR_CODE = (passes_tests, valid_syntax)
 REWARDS: dict[str, Any] = {function_name(reward): reward for reward in (*_FOR_TEXT, *_FOR_CODE)} | WITH_ARGUMENT
 

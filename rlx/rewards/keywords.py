@@ -15,11 +15,14 @@ NaN where it does not apply. The lists are copies, so it may change them.
 - `log_metric` and `log_extra`: functions that record nothing, and warn once.
 """
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
+
+import numpy as np
 
 from rlx.data.rows import Row
 from rlx.io.console import warn
@@ -122,6 +125,16 @@ def column_names(rows: Sequence[Row]) -> list[str]:
             names.update(dict.fromkeys(keys))
             longest = keys if len(keys) >= len(longest) else longest
     return list(names)
+
+
+def numeric_columns(rows: Sequence[Row]) -> dict[str, np.ndarray]:
+    """Return as float32 each column whose cells are all numbers, as text or not, or are empty, which gives NaN."""
+    found = {}
+    for name in column_names(rows):
+        cells = (row.get(name) for row in rows)
+        with contextlib.suppress(TypeError, ValueError, OverflowError), np.errstate(over="ignore"):
+            found[name] = np.array([np.nan if x is None or x == "" else float(x) for x in cells], np.float32)
+    return {name: x for name, x in found.items() if name != "prompt" and not np.isnan(x).all()}
 
 
 def required_by(function: RewardFunction) -> list[str]:

@@ -12,6 +12,7 @@ from rlx.generation.decoding import Decoding
 from rlx.generation.engine import Completions, open_episodes, take_turn
 from rlx.models.base import LanguageModel, Prompts
 from rlx.parallel import hosts
+from rlx.parallel.overlap import Pausing
 from rlx.rollout.dialogue import Dialogue
 from rlx.tasks.environment import Episode
 from rlx.tasks.tool_calls import FAULTS
@@ -46,7 +47,7 @@ def play(
     rows: Mapping[int, Sequence[Row]],
     seeds: Mapping[int, Sequence[str]],
     group_size: int,
-) -> tuple[Prompts, Completions, dict[int, list[Episode]]]:
+) -> Pausing[tuple[Prompts, Completions, dict[int, list[Episode]]]]:
     """Play a group of episodes for each of `prompts` `[members, B, P]`, as `[members, B, G, T]`.
 
     `rows` has the members that play, each with the rows of its first prompts, and `seeds` has their environments'
@@ -56,6 +57,8 @@ def play(
     places = [(m, b, g) for m, own in rows.items() for b in range(len(own)) for g in range(group_size)]
     started = dialogue.start([rows[m][b] for m, b, _ in places], [seeds[m][b] for m, b, _ in places], hosts.on_writer)
     episodes = dict(zip(places, started, strict=True))
+    for episode in started:
+        episode.awaits_score = True
     prompts = _with_own_prompts(dialogue, prompts, rows, episodes, group_size)
 
     logprobs, entropies = np.zeros((2, *shape, dialogue.max_tokens), np.float32)
@@ -66,6 +69,7 @@ def play(
         padded = Prompts(*(x.reshape(*shape, -1) for x in Prompts.pad(unread, dialogue.max_tokens)))
         is_live = np.reshape([at in live for at in np.ndindex(shape)], shape)
         drawn, context = draw(context, Replies(padded, is_live, np.full(shape[0], turn)))
+        yield
         drawn = jax.tree.map(np.asarray, drawn)
         ids = [drawn.tokens[at][drawn.mask[at]].tolist() for at in live]
         for (at, episode), each in zip(live.items(), ids, strict=True):

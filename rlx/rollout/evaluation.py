@@ -16,6 +16,7 @@ from rlx.generation.engine import generate
 from rlx.models.base import Prompts
 from rlx.models.network import Network, Params
 from rlx.parallel import devices
+from rlx.parallel.overlap import Underway
 from rlx.rewards.composition import Composition
 from rlx.rewards.keywords import TrainerState
 from rlx.rollout.episodes import play, sample_turn
@@ -91,7 +92,7 @@ class Evaluator:
         # An environment draws the same problem for a held-out row in every run.
         seeds = [f"held-out {prompt_key(row)}" for row in rows]
         by_member = (dict.fromkeys(members, rows), dict.fromkeys(members, seeds))
-        return play(dialogue, draw, batch, *by_member, self._samples + 1)[1:]
+        return Underway(play(dialogue, draw, batch, *by_member, self._samples + 1)).result()[1:]
 
     def _draw_batch(
         self, params: Params, base: Params | None, decoding: Decoding, seed: Any, first: Any, context: Any, given: Any

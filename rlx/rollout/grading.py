@@ -79,6 +79,8 @@ class Grader:
                     at = self._token_at(ids[row], end) if end < len(texts[row]) else len(ids[row]) - 1
                     by_token[row, at] = np.nansum([by_token[row, at], reward])
             scores = scores._replace(step_rewards=by_token.reshape(batch, group, length))
+        for episode in episodes or ():
+            episode.awaits_score = False
         return scores, texts
 
     def texts(self, completions: Completions) -> list[str]:

@@ -21,7 +21,8 @@ class Rollout(struct.PyTreeNode):
         prompts: the prompts' `tokens` and `mask`, each `[B, P]` and padded on the left.
         tokens: `[B, G, T]`, exactly as they were sampled.
         mask: `[B, G, T]`, true at the policy's own tokens, including the one that ends a completion.
-        logprobs: `[B, G, T]`, under the policy that sampled.
+        logprobs: `[B, G, T]`, under the policy that sampled. With `--correction`, an estimator gets them under the
+            policy with which the step began.
         entropies: `[B, G, T]`, of the distribution that each token was drawn from.
         truncated: `[B, G]`, true where the length limit cut a completion off.
         correct: `[B, G]`, true where a completion passes the reward that decides what is correct.
@@ -38,6 +39,8 @@ class Rollout(struct.PyTreeNode):
         has_cut_turn: `[B, G]`, true where the length limit of a turn cut an action off. None without an environment.
         tool_calls: `[B, G, 6]`, the count of an episode's calls, and then of those that raised, named no tool, were
             malformed, ran out of time and gave too long an output. None without tools.
+        teacher_logprobs: `[B, G, T]`, under the `--teacher`. None unless a part needs "teacher".
+        columns: each numeric column of the data, `[B]`, with NaN in an empty cell. None unless a part needs "columns".
     """
 
     prompt_ids: jax.Array
@@ -59,6 +62,8 @@ class Rollout(struct.PyTreeNode):
     hindsight: Prompts | None = None
     has_cut_turn: jax.Array | None = None
     tool_calls: jax.Array | None = None
+    teacher_logprobs: jax.Array | None = None
+    columns: dict[str, jax.Array] | None = None
 
     @property
     def sequences(self) -> Sequences:

@@ -22,7 +22,7 @@ from etils import epath
 from rlx.errors import RunFailed, UserError, explaining, first_line
 from rlx.io import storage
 from rlx.parallel.devices import PyTree
-from rlx.runs.folder import CHECKPOINTS, METRICS, SAMPLES, RunFolder
+from rlx.runs.folder import CHECKPOINTS, METRICS, ROLLOUTS, SAMPLES, RunFolder
 
 _FROZEN = "frozen"
 _MARKER = "_CHECKPOINT_METADATA"  # One of Orbax's own files, so that a folder may move between disk and bucket.
@@ -49,7 +49,7 @@ class Checkpoints:
 
     def save(self, step: int, frozen: PyTree, state: PyTree) -> None:
         self._folder.flush()  # A checkpoint must never be ahead of the logs.
-        for name in filter(self._folder.has, (METRICS, SAMPLES)):
+        for name in filter(self._folder.has, (METRICS, SAMPLES, ROLLOUTS)):
             storage.sync(self._folder.path / name)
         if jax.tree.leaves(frozen):
             self._write(_FROZEN, frozen)

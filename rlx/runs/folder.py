@@ -18,8 +18,8 @@ FORMAT_VERSION = 1
 CONFIG, SUMMARY, METRICS, SAMPLES = "config.yaml", "summary.json", "metrics.jsonl", "samples.jsonl"
 CURVES, MODEL, CHECKPOINTS = "curves.png", "model.json", "checkpoints"
 TENSORBOARD, WANDB, PROFILE, REFIT_LABELS = "tensorboard", "wandb", "profile", "refit-labels.jsonl"
-PROMPTS, CODE = "prompts.npz", "user-code"
-_RESULTS = (SUMMARY, METRICS, SAMPLES, CURVES, MODEL, TENSORBOARD, WANDB, PROFILE, REFIT_LABELS)
+PROMPTS, CODE, ROLLOUTS = "prompts.npz", "user-code", "rollouts.jsonl"
+_RESULTS = (SUMMARY, METRICS, SAMPLES, ROLLOUTS, CURVES, MODEL, TENSORBOARD, WANDB, PROFILE, REFIT_LABELS)
 # In the order of removal: while anything is left, the config shows that the folder is a run.
 _CONTENTS = (CHECKPOINTS, *_RESULTS, PROMPTS, CODE, CONFIG)
 
@@ -116,10 +116,10 @@ class RunFolder:
         return {} if missing_ok and not self.has(SUMMARY) else self.read_json(SUMMARY, FORMAT_VERSION)
 
     def append_rows(self, name: str, rows: Sequence[dict[str, Any]]) -> None:
-        self.append(name, _lines(rows).encode())
+        self.append(name, as_lines(rows).encode())
 
     def write_rows(self, name: str, rows: Sequence[dict[str, Any]]) -> None:
-        self.write(name, _lines(rows))
+        self.write(name, as_lines(rows))
 
     def read_rows(self, name: str) -> list[dict[str, Any]]:
         """Read a JSONL file, without a last line that a kill cut short."""
@@ -156,5 +156,5 @@ def strict_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(finite(value), indent=indent, allow_nan=False)
 
 
-def _lines(rows: Sequence[dict[str, Any]]) -> str:
+def as_lines(rows: Sequence[dict[str, Any]]) -> str:
     return "".join(strict_json(row) + "\n" for row in rows)

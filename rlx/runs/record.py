@@ -1,7 +1,8 @@
 """Record what a run has measured so far, in metrics.jsonl, samples.jsonl and summary.json."""
 
 import math
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rlx.runs.folder import METRICS, SAMPLES, RunFolder
@@ -41,7 +42,8 @@ class Record:
         self._folder, self._score, self._track = folder, score, track
         self.rows: list[dict[str, Any]] = []
         self.summary = {**facts, "score": score, "steps": 0, "resumed_from_step": resumed_step}
-        self.summary |= {"start": None, "final": None, "best": None, "diverged": None}
+        self.summary |= {"start": None, "final": None, "best": None, "diverged": None, "stopped": None}
+        self.summary["advice"] = [each for each in earlier.get("advice", ()) if each["step"] <= resumed_step]
         self.samples: list[dict[str, Any]] = []
         self.final: tuple[int, dict[str, Any]] | None = None  # The last step and its results.
         if resumed_step is not None:
@@ -73,17 +75,24 @@ class Record:
         self._track(row)
         self._write_up_to(len(self.rows) - 1)
 
+    def add_advice(self, step: int, text: str) -> bool:
+        """Keep a warning, and tell whether it is the first of its kind, whatever its figures."""
+        kinds = [re.sub(r"\d", "", each) for each in (text, *(x["text"] for x in self.summary["advice"]))]
+        if is_new := kinds[0] not in kinds[1:]:
+            self.summary["advice"].append({"step": step, "text": text})
+        return is_new
+
     def is_evaluated(self, step: int) -> bool:
         return step in self._evaluated
 
-    def add_evaluation(self, step: int, evaluation: Evaluation, scheduled: bool) -> None:
+    def add_evaluation(self, step: int, evaluation: Evaluation, scheduled: bool, rollouts: Sequence[Any] = ()) -> None:
         """Log an evaluation. An unscheduled one stays out of the metrics, so that pausing a run changes no row."""
         samples = [{"step": step, **sample} for sample in evaluation.samples]
         if not self.samples or self.samples[-1]["step"] != step:
             self.samples += samples
             self._folder.append_rows(SAMPLES, samples)
         named = {f"eval/{name}": value for name, value in evaluation.results.items()}
-        self._track({"step": step, **named})
+        self._track({"step": step, **named, "samples": samples, "rollouts": [x for x in rollouts if x["step"] == step]})
         if scheduled:
             self._evaluated[step] = evaluation.results
         if step == 0:

@@ -1,4 +1,4 @@
-"""Find the runs in some folders, and read their metrics as a table."""
+"""Find the runs in some folders, and read their metrics or their rollouts as a table."""
 
 import os
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlx.errors import UserError
 from rlx.io import storage
-from rlx.runs.folder import METRICS, MODEL, RunFolder
+from rlx.runs.folder import METRICS, MODEL, ROLLOUTS, RunFolder
 from rlx.runs.sweep_index import SWEEP, Entry, option_cells, read_index
 
 if TYPE_CHECKING:
@@ -22,18 +22,34 @@ def results(folder: Folder | Sequence[Folder], *more: Folder | Sequence[Folder])
     name of the run's folder, or its path if two of the folders share a name. A sweep adds `arm`, `seed` and each swept
     option, which is named `option/NAME` where a metric has its name.
     """
+    runs = find_runs([folder, *more])
+    return _table(runs, [run.rows for run in runs])
+
+
+def rollouts(folder: Folder | Sequence[Folder], *more: Folder | Sequence[Folder]) -> "pandas.DataFrame":
+    """Return the completions that one or more runs logged in training, as a table with a row for each.
+
+    It takes what `results` takes, and names the runs in the same way. The columns are those of rollouts.jsonl, such as
+    `step`, `group`, `prompt`, `completion`, `reward`, `advantage` and `rewards/NAME`.
+    """
+    runs = find_runs([folder, *more])
+    if not any(run.folder.has(ROLLOUTS) for run in runs):
+        raise UserError(f"{runs[0].source} has no {ROLLOUTS}: online RL writes one, unless --log-rollouts is 0")
+    return _table(runs, [run.folder.read_rows(ROLLOUTS) for run in runs])
+
+
+def _table(runs: Sequence[Entry], rows_by_run: Sequence[list[dict[str, Any]]]) -> "pandas.DataFrame":
     import pandas
 
-    runs = find_runs([folder, *more])
     has_sweep, has_namesakes = any(run.in_sweep for run in runs), len({run.run for run in runs}) < len(runs)
     swept = list(dict.fromkeys(name for run in runs for name in run.options))
-    taken = {"run", "arm", "seed", *(name for run in runs for row in run.rows for name in row)}
+    taken = {"run", "arm", "seed", *(name for rows in rows_by_run for row in rows for name in row)}
     table: list[dict[str, Any]] = []
-    for run in runs:
+    for run, rows in zip(runs, rows_by_run, strict=True):
         identity: dict[str, Any] = {"run": str(run.folder.path) if has_namesakes else run.run}
         if has_sweep:
             identity |= {"arm": run.arm, "seed": run.seed, **option_cells(run.options, swept, taken)}
-        table += [identity | row for row in run.rows]
+        table += [identity | row for row in rows]
     return pandas.DataFrame(table, columns=None if table else [*identity, "step"])
 
 

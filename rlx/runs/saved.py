@@ -66,7 +66,8 @@ class SavedRun:
         steps, summary, planned = self.checkpoints.steps(), self.summary, self.options.get("steps")
         if not steps:
             raise UserError(f"the run in {self} has no checkpoint yet")
-        has_ended = summary.get("final") and summary["steps"] == steps[-1] and planned in (None, steps[-1])
+        is_whole = planned in (None, steps[-1]) or summary.get("stopped")
+        has_ended = summary.get("final") and summary["steps"] == steps[-1] and is_whole
         if checkpoint is None and not has_ended and self.options.get("algorithm") != OWN_LOOP:
             reached = max([summary.get("steps", 0), *(row["step"] for row in self.folder.read_rows(METRICS))])
             raise UserError(

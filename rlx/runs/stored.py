@@ -37,8 +37,8 @@ _CODE: tuple[str, ...] = (
     "env",
     "file",
 )
-_CODE += ("tools", "environment_factory")
-_PATHS = ("model", "data", "eval_data", "test_data", "principles", "reward", "labeller")
+_CODE += ("tools", "environment_factory", "curriculum", "teacher")
+_PATHS = ("model", "teacher", "data", "eval_data", "test_data", "principles", "reward", "labeller")
 _PATH = re.compile(r"([\w+-]+=|json_schema:)?(/.*)")
 
 

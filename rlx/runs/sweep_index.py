@@ -48,7 +48,7 @@ class Entry:
     def summary(self) -> dict[str, Any]:
         summary = self.folder.read_summary(missing_ok=True)
         # A run that ended before the sweep was given more steps is not to be ranked beside those that took them.
-        if summary and self.steps is not None and self.steps != summary["steps"]:
+        if summary and self.steps is not None and self.steps != summary["steps"] and not summary.get("stopped"):
             summary["final"] = None
         return summary
 

@@ -1,4 +1,4 @@
-"""Send copies of a run's metrics to TensorBoard and Weights & Biases. metrics.jsonl stays the record."""
+"""Send copies of a run's metrics and samples to TensorBoard and Weights & Biases. metrics.jsonl stays the record."""
 
 import contextlib
 import importlib.util
@@ -15,7 +15,8 @@ from typing import Any
 
 from rlx.errors import UserError, explaining, first_line
 from rlx.io import storage
-from rlx.runs.folder import METRICS, TENSORBOARD, WANDB, RunFolder
+from rlx.io.console import printable
+from rlx.runs.folder import METRICS, ROLLOUTS, SAMPLES, TENSORBOARD, WANDB, RunFolder, strict_json
 
 Row = dict[str, Any]
 
@@ -52,11 +53,23 @@ def open_trackers(
 
 def _history(folder: RunFolder, resumed_step: int) -> list[Row]:
     start = {f"eval/{name}": value for name, value in (folder.read_summary()["start"] or {}).items()}
-    return [{"step": 0, **start}, *(row for row in folder.read_rows(METRICS) if row["step"] <= resumed_step)]
+    rows = [{"step": 0, **start}, *folder.read_rows(METRICS)]
+    tables: dict[int, Row] = {row["step"]: {"samples": [], "rollouts": []} for row in folder.read_rows(SAMPLES)}
+    for name, file in (("samples", SAMPLES), ("rollouts", ROLLOUTS)):
+        for row in (row for row in folder.read_rows(file) if row["step"] in tables):
+            tables[row["step"]][name].append(row)
+    return [row | tables.get(row["step"], {}) for row in rows if row["step"] <= resumed_step]
+
+
+def _table(rows: list[Row]) -> list[dict[str, Any]]:
+    """Make completions into rows of texts and numbers, less the lists that have an entry for each token."""
+    names = [name for name in rows[0] if name not in ("step", "tokens", "logprobs", "advantages")]
+    cells = ({name: row.get(name) for name in names} for row in rows)
+    return [{name: strict_json(x) if isinstance(x, list | dict) else x for name, x in row.items()} for row in cells]
 
 
 class _Feed:
-    """A tracker that is sent each finite number of a step once, and whose failure does not stop the run."""
+    """A tracker that is sent each number and table of a step once, and whose failure does not stop the run."""
 
     def __init__(self, name: str, folder: RunFolder, config: Row, group: str | None, resumed_step: int | None) -> None:
         self._tracker: _TensorBoard | _WeightsAndBiases
@@ -76,7 +89,8 @@ class _Feed:
         if row["step"] > self._step:
             self._step, self._sent = row["step"], set()
         numbers = {name: float(x) for name, x in row.items() if isinstance(x, int | float) and math.isfinite(x)}
-        if fresh := {name: x for name, x in numbers.items() if name != "step" and name not in self._sent}:
+        tables = {name: _table(x) for name, x in row.items() if isinstance(x, list) and x}
+        if fresh := {name: x for name, x in (numbers | tables).items() if name != "step" and name not in self._sent}:
             self._sent |= fresh.keys()
             with self._contained():
                 self._tracker.send(self._step, fresh)
@@ -109,12 +123,23 @@ class _TensorBoard:
         start = _event(step=self.first_step, session_log=SessionLog(status=SessionLog.START))
         folder.write(self._file, _event(file_version="brain.Event:2") + start)
 
-    def send(self, step: int, values: dict[str, float]) -> None:
-        scalars = [{"tag": name, "simple_value": value} for name, value in values.items()]
-        self._folder.append(self._file, _event(step=step, summary={"value": scalars}))
+    def send(self, step: int, values: Row) -> None:
+        from tensorboardX.summary import text
+
+        found = [
+            text(name, _as_code_block(x)).value[0] if isinstance(x, list) else {"tag": name, "simple_value": x}
+            for name, x in values.items()
+        ]
+        self._folder.append(self._file, _event(step=step, summary={"value": found}))
 
     def close(self, succeeded: bool) -> None:
         self._folder.flush()
+
+
+def _as_code_block(table: list[Row]) -> str:
+    """Indent every line, since TensorBoard would read any other as Markdown and HTML."""
+    text = "\n\n".join("\n".join(f"{name}: {x}" for name, x in row.items()) for row in table)
+    return "".join(f"    {line}\n" for line in printable(text).split("\n"))
 
 
 def _event(**fields: Any) -> bytes:
@@ -154,7 +179,13 @@ class _WeightsAndBiases:
         )
         self.first_step = self._run.step  # Offline it is 0, so each command's log holds the whole run.
 
-    def send(self, step: int, values: dict[str, float]) -> None:
+    def send(self, step: int, values: Row) -> None:
+        import wandb
+
+        def table(rows: list[Row]) -> Any:
+            return wandb.Table([*rows[0]], [[*row.values()] for row in rows], allow_mixed_types=True)
+
+        values = {name: table(x) if isinstance(x, list) else x for name, x in values.items()}
         self._run.log(values, step=step)  # The step stays open for its evaluation, until a later one comes.
 
     def close(self, succeeded: bool) -> None:

@@ -138,6 +138,9 @@ class FitLearner(ModelLearner):
         sampled = evaluator(state.params, decoding, self.seeds, dict.fromkeys(members, TrainerState()), report, base)
         return [Evaluation(a.results | b.results, b.samples) for a, b in zip(evaluations, sampled, strict=True)]
 
+    def sampled(self, member: int, number: int) -> None:
+        return None
+
     def advice(self, recent: list[dict[str, Any]]) -> list[str]:
         return []
 

@@ -17,6 +17,7 @@ from rlx.parallel.memory import IN_TRAINING, explaining_out_of_memory
 from rlx.runs.checkpoints import has_tree, read_tree, write_tree
 from rlx.runs.folder import CONFIG
 from rlx.runs.stored import read_stored
+from rlx.training.callbacks import Callback
 from rlx.training.learner import side_by_side
 
 WARM_STARTS, TEST = "warm-starts", "test"
@@ -40,12 +41,20 @@ def unfinished_jobs(jobs: Sequence[Job]) -> list[Job]:
         if summary.get("final") and job.saved_step is None:  # Its checkpoints were deleted, and its results stand.
             resuming.require_same_options(job.folder, read_stored(job.folder.path / CONFIG), job.setup.config)
             resuming.require_same_inputs(job.folder, job.setup.facts)
-        return bool(summary.get("final")) and summary["steps"] == job.setup.config["steps"]
+        return bool(summary.get("final")) and bool(
+            summary["steps"] == job.setup.config["steps"] or summary.get("stopped")
+        )
 
     return [job for job in jobs if not has_ended(job)]
 
 
-def train_all(jobs: Sequence[Job], sweep: epath.Path, runs_per_batch: int | None, display: Display) -> None:
+def train_all(
+    jobs: Sequence[Job],
+    sweep: epath.Path,
+    runs_per_batch: int | None,
+    display: Display,
+    callbacks: Sequence[Callback] = (),
+) -> None:
     warm_starts, reasons = needing_warm_starts(jobs, sweep), {}
     for number, job in enumerate(warm_starts, 1):
         display.note(f"warm start {number} of {len(warm_starts)}")
@@ -60,7 +69,7 @@ def train_all(jobs: Sequence[Job], sweep: epath.Path, runs_per_batch: int | None
     batches = [batch for batches in plan_batches(trainable, runs_per_batch) for batch in batches]
     for number, batch in enumerate(batches, 1):
         display.note(f"batch {number} of {len(batches)}: {len(batch.jobs)} runs")
-        _train_batch(batch, sweep, display)
+        _train_batch(batch, sweep, display, callbacks)
 
 
 def plan_batches(jobs: Sequence[Job], runs_per_batch: int | None) -> list[list[RunBatch]]:
@@ -101,11 +110,11 @@ def _mark_diverged(job: Job, reason: str, display: Display) -> None:
         job.folder.write_summary({**job.setup.facts, "steps": 0, "start": None, "final": None, "diverged": reason})
 
 
-def _train_batch(batch: RunBatch, sweep: epath.Path, display: Display) -> None:
+def _train_batch(batch: RunBatch, sweep: epath.Path, display: Display, callbacks: Sequence[Callback]) -> None:
     padded = [*batch.jobs, *[batch.jobs[0]] * (batch.size - len(batch.jobs))]
     learner = side_by_side([_with_saved_warm_start(job, sweep) for job in padded])
     group = f"{sweep.parent.name}/{TEST}" if sweep.name == TEST else sweep.name
-    for member in run_together(batch.jobs, learner, display, group):
+    for member in run_together(batch.jobs, learner, display, callbacks, group):
         if member.failure:
             display.warn(member.failure, about=member.folder.path.name)
 

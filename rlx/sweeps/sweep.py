@@ -28,6 +28,7 @@ from rlx.sweeps.batches import TEST, needing_warm_starts, plan_batches, train_al
 from rlx.sweeps.points import Point, SweepOptions, expand_points, with_earlier_defaults
 from rlx.sweeps.ranking import best_by_arm, print_ranking, rank, ranking_rows, results_rows, write_results
 from rlx.sweeps.spec import first_seed, gather_sweep, save_sweep
+from rlx.training.callbacks import Callback, find_callbacks
 from rlx.training.method import Shared
 from rlx.training.options import is_model
 
@@ -76,6 +77,7 @@ def sweep(
     resume: bool = False,
     dry_run: bool = False,
     quiet: bool = False,
+    callbacks: Any = None,
     **options: Any,
 ) -> Sweep:
     """Train every point (an algorithm with one setting of the options) on every seed, and rank the points.
@@ -88,6 +90,7 @@ def sweep(
         resume: carry on the sweep in `out`, or start it. Options that are not given keep their saved values.
         dry_run: check everything, print the points and the compilations, and write nothing.
         quiet: show no progress and no ranking.
+        callbacks: as in `rlx.train`, for every run. A run that one has stopped counts as finished.
         options: those of `rlx sweep --help`, such as `seeds=5`, `grid={"lr": [1e-4, 3e-4]}` and
             `random={"lr": (1e-5, 1e-3, "log")}`, and the training options that all arms share.
     """
@@ -99,7 +102,10 @@ def sweep(
     arms, how, common = gather_sweep(algorithms, options, config, folder, resume)
     points, first = expand_points(arms, how, common), first_seed(common)
     points = with_earlier_defaults(points, folder, first)
+    callbacks = find_callbacks(callbacks)
     if how.submit != "none":
+        if callbacks:
+            raise UserError("--submit cannot send callbacks to a job")
         if any(is_model(point.options.get("model")) for point in points):
             raise UserError("--submit cannot send a Model object to a job: give its run folder, or FILE.py:NAME")
         for name in (name for point in points for name, x in point.options.items() if holds_credential(name, x)):
@@ -117,10 +123,11 @@ def sweep(
             return Sweep(folder.path)
         with folder.claim():
             save_sweep(folder, arms, how, {**search.horizon(), **common})
-            best = search.run()
+            best = search.run(callbacks)
         if fresh and best:
             with (test_folder := RunFolder(folder.path / TEST)).claim():
-                Stage(test_folder, list(map(_on_test, best)), fresh, _retest_options(search), display, shared).run()
+                retest = Stage(test_folder, list(map(_on_test, best)), fresh, _retest_options(search), display, shared)
+                retest.run(callbacks)
     if not quiet:
         _print_results(folder.path, retested=bool(fresh and best))
     return Sweep(folder.path)
@@ -182,7 +189,7 @@ class Stage:
                 seeds = (job.setup.config["seed"] for job in runs if labels[job.folder.path] == label)
                 print(printable(f"  {label}  (seeds {', '.join(map(str, seeds))})"))
 
-    def run(self) -> list[Point]:
+    def run(self, callbacks: Sequence[Callback]) -> list[Point]:
         """Train the pending runs, and return the best point of each arm that has one."""
         from rlx.plots.curves import draw_sweep  # matplotlib is slow to import.
 
@@ -194,7 +201,7 @@ class Stage:
             if how.submit != "none":
                 slurm.submit(self._pending, self._requests, path, how, self._display)
             else:
-                train_all(self._pending, path, how.runs_per_batch, self._display)
+                train_all(self._pending, path, how.runs_per_batch, self._display, callbacks)
         finally:
             write_results(path)
         self._folder.write(CURVES, draw_sweep(path))

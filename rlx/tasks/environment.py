@@ -62,6 +62,7 @@ class Episode:
     is_over: bool = False
     truncated: bool = False  # Out of tokens. One that runs out of turns has simply failed.
     has_cut_turn: bool = False
+    awaits_score: bool = False  # Until then no other episode may have its environment.
 
     @property
     def text(self) -> str:

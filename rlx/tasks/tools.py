@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -56,6 +57,7 @@ class Tools:
     is_concurrent: bool = True
     _slots: dict[tuple[str | None, int], _Slot] = dataclasses.field(default_factory=dict, init=False, repr=False)
     _workers: dict[int, Worker | None] = dataclasses.field(default_factory=dict, init=False, repr=False)  # By `id`.
+    _episodes: dict[int, Episode] = dataclasses.field(default_factory=dict, init=False, repr=False)  # The latest.
     _shown: set[Any] = dataclasses.field(default_factory=set, init=False, repr=False)
 
     def with_schemas(self, row: Row) -> Row:
@@ -98,11 +100,11 @@ class Tools:
         """
         if self.environment_factory is None:
             return [_messages(episode.row) for episode in episodes]
-        prompts, taken = [], dict.fromkeys(self._factories, 0)
+        prompts, free = [], {kind: self._free_slots(kind) for kind in self._factories}
         with _keeping_random_state():
             for episode, seed in zip(episodes, seeds, strict=True):
-                kind = self._kind(episode.row)
-                slot, taken[kind] = self._slot(kind, taken[kind]), taken[kind] + 1
+                slot = next(free[self._kind(episode.row)])
+                self._episodes[id(slot.instance)] = episode
                 random.seed(seed)
                 np.random.seed(text_key(seed) % 2**32)
                 prompts.append(self._first_prompt(slot, episode.row))
@@ -154,6 +156,13 @@ class Tools:
             added = wait_for(f"{type(slot.instance).__name__}.reset", lambda: start(slot.worker, reset).result())
         *earlier, last = _messages(row)
         return [*earlier, {**last, "content": last["content"] + ("" if added is None else as_text(added))}]
+
+    def _free_slots(self, kind: str | None) -> Iterator[_Slot]:
+        """Yield the environments that no episode still needs. With staleness, two rollouts are played at once."""
+        for number in itertools.count():
+            slot = self._slots.get((kind, number))
+            if not (slot and getattr(self._episodes.get(id(slot.instance)), "awaits_score", False)):
+                yield self._slot(kind, number)
 
     def _slot(self, kind: str | None, number: int) -> _Slot:
         """Return the environment of that number. One in which a call hung may be in any state, and is replaced."""

@@ -13,6 +13,19 @@ from rlx.runs.record import Evaluation
 Report = Callable[[str, int, int, Mapping[str, Any]], None]
 
 
+class Sampled(Protocol):
+    """What one member sampled in one step."""
+
+    @property
+    def rollout(self) -> Any: ...
+
+    @property
+    def advantages(self) -> np.ndarray: ...
+
+    def rows(self, groups: int | None = None) -> list[dict[str, Any]]:
+        """Describe each completion of the first `groups`, or of all, as rollouts.jsonl does."""
+
+
 class Learner(Protocol):
     """One or more members that differ only in seed and traced options, trained side by side.
 
@@ -42,6 +55,9 @@ class Learner(Protocol):
         `state` is donated, unless this raises a UserError. How steps are cut into calls changes no bit.
         Only the results of `members` are read, so no work on the host need be spent on the others.
         """
+
+    def sampled(self, member: int, number: int) -> Sampled | None:
+        """Return a member's rollout in that step of the last `advance`, or None for a method that samples no text."""
 
     def evaluate(self, frozen: PyTree, state: PyTree, members: Sequence[int], report: Report) -> list[Evaluation]:
         """Evaluate `members` on held-out problems, without changing what training does next."""

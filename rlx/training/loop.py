@@ -1,8 +1,9 @@
 """Run the training loop: advance, evaluate, checkpoint and log, for any Learner and any number of members."""
 
 import contextlib
+import functools
+import itertools
 import math
-import re
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,11 +18,12 @@ from rlx.io.console import Display
 from rlx.parallel import devices, hosts
 from rlx.parallel.signals import StopRequest
 from rlx.runs.folder import PROFILE, RunFolder
+from rlx.training.callbacks import Callback, TrainingStep, call_back
 from rlx.training.learner import Learner
 from rlx.training.member import Member
 
 _SECONDS_PER_CALL = 0.5  # Long enough to hide Python's cost, and short enough to answer a signal.
-_STEPS_BEFORE_ADVICE = 5
+_STEPS_BEFORE_ADVICE, _STEPS_ADVISED_ON = 5, 100
 _STEPS_BEFORE_PROFILE = 2  # The first steps compile.
 _PROFILED_STEPS = 3  # A trace of many would be too large to open.
 
@@ -33,12 +35,14 @@ class Loop:
     have ended, still go through the compiled steps, and nothing reads their results.
     """
 
-    def __init__(self, learner: Learner, members: Sequence[Member], display: Display) -> None:
-        self._learner, self._members, self._display = learner, members, display
+    def __init__(
+        self, learner: Learner, members: Sequence[Member], display: Display, callbacks: Sequence[Callback] = ()
+    ) -> None:
+        self._learner, self._members, self._display, self._callbacks = learner, members, display, callbacks
         self._stop = StopRequest()
         self._frozen = self._state = None
         self._steps_per_call = 1
-        self._advised: set[tuple[int, str]] = set()
+        self._stepped: list[int] = []  # The members that the callbacks have yet to see.
 
     def run(self, profile: bool = False) -> None:
         with self._stop:
@@ -60,7 +64,7 @@ class Loop:
         if profile:
             self._profile(self._members[0])
         while self._live():
-            self._advance(self._steps_per_call)
+            self._advance(1 if self._callbacks else self._steps_per_call)
             self._evaluate_and_save()
 
     def _profile(self, member: Member) -> None:
@@ -71,7 +75,7 @@ class Loop:
             self._evaluate_and_save()
         if not member.is_live:
             return self._display.warn("there is no step left to profile")
-        last = member.step + min(_PROFILED_STEPS, member.steps_until_due)
+        last = member.step + min(1 if self._callbacks else _PROFILED_STEPS, member.steps_until_due)
         with _tracing(member.folder):
             while member.is_live and member.step < last:
                 with jax.profiler.StepTraceAnnotation("rlx/step", step_num=member.step + 1):
@@ -111,6 +115,21 @@ class Loop:
         for i in due:
             if members[i].is_at_end:
                 members[i].finish()
+        if self._call_back():
+            self._evaluate_and_save()
+
+    def _call_back(self) -> bool:
+        """Show the callbacks the latest step, and tell whether they have stopped a run."""
+        has_stopped = False
+        while self._callbacks and self._stepped:
+            member = self._members[index := self._stepped.pop(0)]
+            metrics, sampled = dict(member.record.rows[-1]), self._learner.sampled(index, 0)
+            step = TrainingStep(member.folder.path, member.step, metrics, sampled)
+            if (name := hosts.on_writer(functools.partial(call_back, self._callbacks, step))) and member.is_live:
+                member.stop(name)
+                self._display.note(f"{member.folder.path.name} was stopped {member.record.summary['stopped']}")
+                has_stopped = True
+        return has_stopped
 
     def _advance(self, max_steps: int) -> None:
         self._report_training()
@@ -122,14 +141,18 @@ class Loop:
         seconds = (time.perf_counter() - began) / taken
         self._steps_per_call = hosts.on_writer(lambda: math.ceil(_SECONDS_PER_CALL / seconds))
         share = {"step_time": seconds / len(self._learner.seeds)}
-        for i in live:
-            member = self._members[i]
-            member.add_steps([{name: float(x[i, n]) for name, x in metrics.items()} | share for n in range(taken)])
-            if member.is_live and member.step >= min(_STEPS_BEFORE_ADVICE, member.plan.steps):
-                for warning in self._learner.advice(member.record.rows[-max(taken, _STEPS_BEFORE_ADVICE) :]):
-                    if (kind := (i, re.sub(r"\d", "", warning))) not in self._advised:  # Once, whatever its figures.
-                        self._advised.add(kind)
-                        self._display.warn(warning, about=member.folder.path.name)
+        for i, n in itertools.product(live, range(taken)):
+            if self._members[i].is_live:
+                row = {name: float(x[i, n]) for name, x in metrics.items()} | share
+                self._members[i].add_step(row, functools.partial(self._learner.sampled, i, n))
+                self._advise(self._members[i])
+        self._stepped = live
+
+    def _advise(self, member: Member) -> None:
+        if member.is_live and member.step >= min(_STEPS_BEFORE_ADVICE, member.plan.steps):
+            for warning in self._learner.advice(member.record.rows[-_STEPS_ADVISED_ON:]):
+                if member.record.add_advice(member.step, warning):
+                    self._display.warn(warning, about=member.folder.path.name)
 
     def _keep_finite(self, indices: Iterable[int]) -> list[int]:
         """Return the members whose state is finite, and end the rest. No loss has yet checked the last update."""

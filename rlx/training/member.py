@@ -11,7 +11,8 @@ from rlx.parallel.devices import PyTree
 from rlx.runs.checkpoints import Checkpoints, Damaged
 from rlx.runs.folder import CURVES, RunFolder
 from rlx.runs.record import NOTHING_SCORED, Evaluation, Record, is_finite
-from rlx.training.learner import Learner
+from rlx.runs.rollouts import RolloutLog, RolloutLogOptions
+from rlx.training.learner import Learner, Sampled
 from rlx.training.method import RunOptions
 
 # A data set may be mostly rows that no reward scores, so one such step proves nothing.
@@ -62,6 +63,7 @@ class Member:
         self.step = restored.step if restored else 0
         self.restored = restored and (restored.frozen, restored.state)
         self.record = Record(folder, facts, score, restored and restored.step, track)
+        self.rollouts = RolloutLog(folder, plan, self.step) if isinstance(plan, RolloutLogOptions) else None
         self.failure: str | None = None
         self._last_saved = time.monotonic()
 
@@ -97,15 +99,21 @@ class Member:
         intervals = (self.plan.eval_every, self.plan.checkpoint_every)
         return min([self.plan.steps - self.step, *(n - self.step % n for n in intervals if n)])
 
-    def add_steps(self, rows: list[dict[str, float]]) -> None:
-        for row in rows:
-            self.step += 1
-            self.record.add({"step": self.step, **row})
-            for name in ("loss", "grad_norm"):
-                if not math.isfinite(row.get(name, 0)):
-                    return self.diverge(f"the {name} is not finite")
-            if "reward" in row and self._scores_nothing():
-                return self.diverge(NOTHING_SCORED, "check the rewards with `rlx score`")
+    def add_step(self, row: dict[str, float], sampled: Callable[[], Sampled | None]) -> None:
+        self.step += 1
+        self.record.add({"step": self.step, **row})
+        if self.rollouts and hosts.is_writer():
+            self.rollouts.add(self.step, lambda groups: rollout.rows(groups) if (rollout := sampled()) else [])
+        for name in ("loss", "grad_norm"):
+            if not math.isfinite(row.get(name, 0)):
+                return self.diverge(f"the {name} is not finite")
+        if "reward" in row and self._scores_nothing():
+            return self.diverge(NOTHING_SCORED, "check the rewards with `rlx score`")
+
+    def stop(self, by: str) -> None:
+        """Make this step the last, so that it is evaluated and saved as any run's end is."""
+        self.record.summary["stopped"] = f"by {by} at step {self.step} of {self.plan.steps}"
+        self.plan = self.plan.model_copy(update={"steps": self.step})
 
     def _scores_nothing(self) -> bool:
         has_scored = is_finite((self.record.summary["start"] or {}).get("reward"))
@@ -116,7 +124,8 @@ class Member:
     def add_evaluation(self, evaluation: Evaluation) -> None:
         if seen := self.record.summary.get("data", {}).get("held_out_in_train"):
             evaluation.results[TRAINED_ON] = seen
-        self.record.add_evaluation(self.step, evaluation, scheduled=self._is_due(self.plan.eval_every))
+        latest = self.rollouts.latest if self.rollouts else []
+        self.record.add_evaluation(self.step, evaluation, self._is_due(self.plan.eval_every), latest)
         if self.is_at_end:
             self.record.final = (self.step, evaluation.results)
 

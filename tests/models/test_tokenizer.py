@@ -46,7 +46,7 @@ def test_the_built_in_tokens_are_the_bytes_of_the_text():
     text = "a é\n\x00語🙂"
     assert byte_tokenizer().encode([text]) == [list(text.encode())]
     assert byte_tokenizer().decode([[*text.encode(), 256]]) == [text]
-    assert byte_tokenizer().token_bytes() == {n: bytes([n]) for n in range(256)} | {256: b"<|end|>"}
+    assert byte_tokenizer().token_bytes == {n: bytes([n]) for n in range(256)} | {256: b"<|end|>"}
 
 
 def test_text_that_is_not_unicode_is_refused():

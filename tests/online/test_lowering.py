@@ -12,7 +12,6 @@ from jax._src.cudnn import fused_attention_stablehlo
 from rlx.api import jobs
 from rlx.io.console import Display
 from rlx.models import fused_attention
-from rlx.online.step import MAX_STEPS_PER_CALL
 from rlx.runs.folder import RunFolder
 from rlx.training.method import Shared
 
@@ -54,7 +53,7 @@ def test_a_bfloat16_step_lowers(platform, algorithm, members, layers, monkeypatc
     options |= {"layers": layers, "width": 128, "heads": 2}
     learner = jobs.prepare(algorithm, options, None, RunFolder(tmp_path), False, Display(True), Shared()).setup.learner
     frozen, state = jax.tree.map(lambda x: jax.ShapeDtypeStruct((members, *x.shape), x.dtype), learner.shapes())
-    ids, count = np.zeros((1, MAX_STEPS_PER_CALL, 16), np.int32), np.ones(1, np.int32)
+    ids, count = np.zeros((1, 4, 16), np.int32), np.ones(1, np.int32)
     arguments = (learner.stacked_settings, frozen, state, learner._prompt_table, ids, count)
 
     step = jax.jit(learner.step.repeat, donate_argnums=2)

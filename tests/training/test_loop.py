@@ -57,6 +57,9 @@ class Counter:
         sample = {"prompt": "p", "completion": "c", "correct": True}
         return [Evaluation({"n": 1, "pass@1": SCORES[step]}, [sample]) for step in steps]
 
+    def sampled(self, member, number):
+        return None
+
     def advice(self, recent):
         return []
 

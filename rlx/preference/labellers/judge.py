@@ -122,7 +122,7 @@ class Judge:
 
     @functools.cached_property
     def _spellings(self) -> dict[int, bytes]:
-        tokens, size = self.model.tokenizer.token_bytes(), self.model.architecture.vocab_size
+        tokens, size = self.model.tokenizer.token_bytes, self.model.architecture.vocab_size
         return {index: x for index, x in tokens.items() if x in (b"A", b" A", b"B", b" B") and index < size}
 
     @functools.cached_property

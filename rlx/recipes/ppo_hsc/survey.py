@@ -12,6 +12,7 @@ from rlx.online.learner import OnlineLearner
 from rlx.online.step import Pool, Step
 from rlx.online.update import State
 from rlx.parallel import devices
+from rlx.parallel.overlap import Underway
 from rlx.supervised.learner import Frozen
 from rlx.training.learner import Report
 
@@ -54,7 +55,8 @@ def _fill(survey: Survey, learner: OnlineLearner, frozen: Frozen, state: State, 
     state = state._replace(key=devices.place(np.asarray(jax.random.PRNGKey(_STREAM))[None]))
     for done in range(total):
         report("sampling the base model", done, total, {})
-        pool, _ = learner.collect(frozen, state, ids[None, done * batch : (done + 1) * batch], done, [0])
+        these = ids[None, done * batch : (done + 1) * batch]
+        pool = Underway(learner.collector.round(frozen, state, these, done, [0])).result().pool
         state = state._replace(estimator=observe(learner.stacked_settings.recipe.advantages, frozen, state, pool))
     return devices.member(state.estimator, 0)
 
