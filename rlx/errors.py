@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import importlib.util
 import os
 import sys
 import threading
@@ -50,6 +51,12 @@ def blaming(culprit: str) -> Iterator[None]:
     except Exception as error:
         reason = first_line(error) if type(error).__module__.startswith("jax") else error  # JAX's run to a page.
         raise UserError(f"{culprit} raised {type(error).__name__}: {reason}") from error
+
+
+def require_extra(extra: str, module: str, feature: str) -> None:
+    """Say how to install one of rlx's extras, if the `module` that `feature` needs from it is missing."""
+    if importlib.util.find_spec(module) is None:
+        raise UserError(f"{feature} needs {module}: in rlx's clone, run pip install '.[{extra}]'")
 
 
 def exit_soon(status: int) -> None:

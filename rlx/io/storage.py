@@ -17,7 +17,7 @@ import filelock
 import fsspec
 from etils import epath
 
-from rlx.errors import UserError
+from rlx.errors import UserError, require_extra
 
 _SCHEME = "gs://"
 
@@ -30,10 +30,8 @@ def locate(path: epath.PathLike) -> epath.Path:
     if name.startswith(_SCHEME) and name.removeprefix(_SCHEME).strip("/"):
         # By default a listing is kept for good, and would hide what other processes write. This reaches epath too.
         fsspec.config.conf.setdefault("gs", {})["use_listings_cache"] = False
-        try:
-            fsspec.get_filesystem_class("gcs")
-        except ImportError:
-            raise UserError(f"{name} needs gcsfs: pip install '.[gcs]'") from None
+        if "gcs" not in fsspec.registry:
+            require_extra("gcs", "gcsfs", name)
     elif "://" in name or name.startswith("gs:/"):  # The latter is what pathlib makes of an address.
         raise UserError(f"{name} is neither a local path nor of the form gs://BUCKET/FOLDER")
     return epath.Path(name)

@@ -1,7 +1,6 @@
 """Send copies of a run's metrics and samples to TensorBoard and Weights & Biases. metrics.jsonl stays the record."""
 
 import contextlib
-import importlib.util
 import logging
 import math
 import os
@@ -13,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from rlx.errors import UserError, explaining, first_line
+from rlx.errors import UserError, explaining, first_line, require_extra
 from rlx.io import storage
 from rlx.io.console import printable
 from rlx.runs.folder import METRICS, ROLLOUTS, SAMPLES, TENSORBOARD, WANDB, RunFolder, strict_json
@@ -26,8 +25,7 @@ _WANDB_ID = f"{WANDB}/run-id"
 
 def require(names: Sequence[str]) -> None:
     for name in names:
-        if importlib.util.find_spec(_PACKAGES[name]) is None:
-            raise UserError(f"logging to {name} needs {_PACKAGES[name]}: pip install '.[{name}]'")
+        require_extra(name, _PACKAGES[name], f"logging to {name}")
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from typing import Any
 from etils import epath
 
 from rlx.api import jobs
-from rlx.errors import Interrupted, RunFailed, UserError, exit_soon, explaining
+from rlx.errors import Interrupted, RunFailed, UserError, exit_soon, explaining, require_extra
 from rlx.io.console import Display
 from rlx.parallel import devices
 from rlx.runs.checkpoints import Checkpoints
@@ -112,10 +112,9 @@ def check(how: SweepOptions, sweep: epath.Path) -> None:
 
 
 def _executor(how: SweepOptions, logs: str) -> Any:
-    try:
-        import submitit
-    except ImportError:
-        raise UserError("--submit needs submitit: install rlx with the extra `slurm`") from None
+    require_extra("slurm", "submitit", "--submit")
+    import submitit
+
     with explaining(f"--submit {how.submit}", *_REFUSALS):
         # By default it gives up at the fourth time limit. `_Work.checkpoint` decides instead.
         executor = submitit.AutoExecutor(logs, cluster=how.submit, **{f"{how.submit}_max_num_timeout": sys.maxsize})

@@ -1,7 +1,6 @@
 """The base classes of environments. They have gymnax's interface without gymnax, which holds JAX's version back."""
 
 import dataclasses
-import importlib.util
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlx.errors import UserError
+from rlx.errors import require_extra
 
 
 class Discrete(NamedTuple):
@@ -92,8 +91,7 @@ def gymnax_factory(name: str) -> Callable[[], Any]:
     """Return a function that makes one of gymnax's problems, and imports gymnax only then."""
 
     def make() -> Any:
-        if importlib.util.find_spec("gymnax") is None:
-            raise UserError(f"{name} comes from gymnax: pip install '.[control]'")
+        require_extra("control", "gymnax", name)
         import gymnax
 
         return gymnax.make(name)

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import importlib.util
 import pathlib
 import re
 import sys
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rlx.data.formats.rows import FileRow, Rows, within_limits
-from rlx.errors import UserError
+from rlx.errors import UserError, require_extra
 
 PREFIX = "tfds:"
 
@@ -24,8 +23,7 @@ def read(source: str) -> Rows:
     parts = _SOURCE.fullmatch(source)
     if parts is None:
         raise UserError(f"{source} is not of the form tfds:NAME[:SPLIT]")
-    if importlib.util.find_spec("tensorflow_datasets") is None:
-        raise UserError(f"{source} needs tensorflow-datasets: pip install '.[tfds]'")
+    require_extra("tfds", "tensorflow_datasets", source)
     import tensorflow_datasets as tfds
 
     rows = Rows()
