@@ -43,8 +43,7 @@ from rlx.supervised.evaluation import HeldOut
 from rlx.supervised.examples import read_examples, tokenised
 from rlx.supervised.fitting import Fitter
 from rlx.supervised.options import PreferenceOptions
-from rlx.tasks.load import evaluation_rows, load_task_rows, problem_keys
-from rlx.tasks.options import TaskOptions
+from rlx.tasks.load import evaluation_sets, problem_keys, row_loader
 from rlx.tasks.task import Task
 
 _SAMPLES = 8
@@ -98,7 +97,7 @@ def evaluate_samples(policy: Policy, request: EvalRequest) -> dict[str, Any]:
     task, sets = _task_and_sets(values, request)
     if "data" in given and "reward" not in given and layers.uses_task_rewards(run):
         rewards = {name: x for name, x in run.items() if name in CompositionOptions.model_fields}
-        task, values = _with_tools(task_with_rewards_only(run), values), merged(rewards, values)
+        task, values = with_tools(task_with_rewards_only(run), values), merged(rewards, values)
     parsed = parse(EvalOptions, {**task.defaults, **values})
     samples = parsed.samples or max(_SAMPLES, parsed.best_of or 0)
     if samples < (parsed.best_of or 0):
@@ -136,16 +135,15 @@ def evaluate_samples(policy: Policy, request: EvalRequest) -> dict[str, Any]:
 def _task_and_sets(values: Values, request: EvalRequest) -> tuple[Task, dict[str, tuple[str, Sequence[Row]]]]:
     options, display = parse(EvalOptions, values), request.display
     if options.data:
-        sets = request.sets(values, lambda at: load_task_rows(at, options, display), row_keys)
-        return _with_tools(Task([], [], [answer_match]), values), sets
-    task = _with_tools(task_from(values), values)
+        sets = request.sets(values, row_loader(options, display), row_keys)
+        return with_tools(Task([], [], [answer_match]), values), sets
+    task = with_tools(task_from(values), values)
     get_keys = functools.partial(problem_keys, task.environment)
-    rows, why = evaluation_rows(task, options.eval_split), "rows, since the model was trained on them"
-    return task, {"": ("the task", without_prompts(rows, get_keys, request.past.trained, why, display))}
-
-
-def _with_tools(task: Task, values: Values) -> Task:
-    return with_tools(task, parse(TaskOptions, merged(task.defaults, values)))
+    why = "rows, since the model was trained on them"
+    return task, {
+        name: ("the task", without_prompts(rows, get_keys, request.past.trained, why, display))
+        for name, rows in evaluation_sets(task, options.eval_split).items()
+    }
 
 
 def _warn_of_changes(run: SavedRun, used: Values, task: Task, grader: Grader, display: Display) -> None:

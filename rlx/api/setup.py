@@ -162,7 +162,7 @@ def _task(
         task = shared.once(make_task, task_spec(values), keywords)
     else:
         task = shared.once(data_task, parse(TaskOptions, values), past, display)
-    return shared.once(with_tools, task, parse(TaskOptions, merged(task.defaults, values)))
+    return with_tools(task, values, shared)
 
 
 def _task_defaults(task: Task, algorithm: Any, schemas: Schemas) -> dict[str, Any]:

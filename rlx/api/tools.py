@@ -6,19 +6,24 @@ from typing import Any
 
 from rlx.api.rewards import code_limits
 from rlx.config import user_code
-from rlx.config.schema import flag, merged
+from rlx.config.schema import Values, flag, merged, parse
 from rlx.errors import UserError
 from rlx.tasks.builtin.tools import calculator, python_tool
 from rlx.tasks.load import with_tool_rows
 from rlx.tasks.options import TaskOptions
 from rlx.tasks.task import Task
 from rlx.tasks.tools import Tools
+from rlx.training.method import Shared
 
 TOOLS: dict[str, Any] = {"calculator": calculator, "python": python_tool}
 
 
-def with_tools(task: Task, options: TaskOptions) -> Task:
+def with_tools(task: Task, values: Values, shared: Shared | None = None) -> Task:
     """Return the task with `Tools` as its environment, if it or the options have any. The options' replace its own."""
+    return (shared or Shared()).once(_with_tools, task, parse(TaskOptions, merged(task.defaults, values)))
+
+
+def _with_tools(task: Task, options: TaskOptions) -> Task:
     has_tools = isinstance(task.environment, Tools)
     if options.tools is None and options.environment_factory is None and not has_tools:
         for name in ("max_tool_calling_iterations", "tool_timeout", "concurrent_tools"):

@@ -17,7 +17,7 @@ from rlx.io.console import Display
 SET_NAME = r"[\w+-]+"
 DATA_OPTIONS = ("eval_data", "test_data", "prompt_column", "answer_column")  # These go with --data.
 
-_RESULT_PREFIXES = ("rewards", "completions")  # These already begin the names of results.
+RESULT_PREFIXES = ("rewards", "completions")  # These already begin the names of results.
 
 
 def _named_sources(value: Any) -> Any:
@@ -96,7 +96,7 @@ def eval_sets(given: Any) -> dict[str, str]:
             name, source = named.groups()
         else:
             name, source = re.sub(r"[^\w+-]", "-", Path(item).name.lstrip(".").partition(".")[0]) or "data", item
-        if name in sets or (name in _RESULT_PREFIXES and len(items) > 1):
+        if name in sets or (name in RESULT_PREFIXES and len(items) > 1):
             raise UserError(f"--eval-data: the name {name} is taken, so give {source} another, as NAME={source}")
         sets[name] = source
     return sets

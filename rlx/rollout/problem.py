@@ -25,7 +25,7 @@ from rlx.rollout.dialogue import Dialogue
 from rlx.rollout.grading import Grader
 from rlx.rollout.results import Diversity
 from rlx.tasks.environment import Episode, TextEnvironments
-from rlx.tasks.load import evaluation_rows, load_task_rows, problem_keys
+from rlx.tasks.load import evaluation_sets, held_out_sets, problem_keys
 from rlx.tasks.options import ToolOptions
 from rlx.tasks.task import Task
 from rlx.tasks.tools import Tools
@@ -169,12 +169,9 @@ def _build_problem(options: ProblemOptions, inputs: ModelInputs) -> Problem:
     assert task is not None
     generation = Generation.resolve(options, inputs.model)
     grader = build_grader(options, generation, task, inputs.build_rewards(options, task, options.step_reward))
-    evaluation_rows(task, options.eval_split)
-    sources = eval_sets(options.eval_data) or {"": options.data or "the task"}
-    sets = {  # The task holds the first set already.
-        name: load_task_rows(source, options, display) if number else task.held_out
-        for number, (name, source) in enumerate(sources.items())
-    }
+    evaluation_sets(task, options.eval_split)
+    sets = held_out_sets(task)
+    sources = eval_sets(options.eval_data) or dict.fromkeys(sets, options.data or "the task")
     prompt_keys = functools.partial(problem_keys, task.environment)
     rows, sets, test, record = keep_apart(task.train, sets, task.test, prompt_keys, past, display)
     check_task_rows(grader, rows, options.data or "the task", display, past.keeps_first_split)

@@ -64,12 +64,13 @@ def build_examples(
         if inputs.task is None:
             return _from_file(options, encoder, inputs.past, inputs.display), None
         problem = build_problem(parse(ProblemOptions, {**inputs.suited, **chosen}), inputs)
+        first_set = next(iter(problem.held_out.values()))  # The model's own completions are scored on all.
         if isinstance(options, PreferenceOptions):
-            sizes = ((problem.train, options.task_pairs or 0), (problem.held_out[""], _HELD_OUT_PAIRS))
+            sizes = ((problem.train, options.task_pairs or 0), (first_set, _HELD_OUT_PAIRS))
             train, held_out = (_judged_pairs(prompts.rows, count, problem.task, inputs) for prompts, count in sizes)
             return _tokenised_sets(train, held_out, problem.record, options, encoder, inputs.display), problem
         shown = build_demonstrations(problem, inputs.shared)
-        unseen = dataclasses.replace(shown, prompts=problem.held_out[""])
+        unseen = dataclasses.replace(shown, prompts=first_set)
         return ExampleSets(shown, unseen, problem.data, problem.record), problem
 
     return inputs.shared.by_key((inputs.model, inputs.task, inputs.past, type(objective), chosen), build)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence, Sized
+import re
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from rlx.data.formats import read_source
 from rlx.data.formats.cells import as_prompt
 from rlx.data.held_out import MAX_SCORED, Past, hold_out, row_keys, split, text_key
 from rlx.data.rows import PROBLEM, Row, prompt_key, row_json, with_messages, with_values
-from rlx.data.sources import eval_sets, load_rows
+from rlx.data.sources import RESULT_PREFIXES, SET_NAME, eval_sets, load_rows
 from rlx.errors import UserError
 from rlx.io.console import Display, warn
 from rlx.rewards.built_in import answer_match, numeric_match
@@ -24,41 +25,73 @@ from rlx.tasks.tools import Tools
 
 _HINDSIGHT = {"hindsight_template": "This episode ended with: {outcome}\n\n{prompt}"}
 _EPISODE_DEFAULTS: dict[str, Any] = {"max_turns": 10, "max_turn_tokens": 32, **_HINDSIGHT}
-_PARTS = ("train", "held_out", "test")
 _FEW_ROWS, _EPISODE_ROWS = 10, 1024
+
+
+def held_out_sets(task: Task) -> dict[str, Sequence[Row]]:
+    """Return the task's validation sets by name. A lone list of rows has the name ""."""
+    return dict(task.held_out) if isinstance(task.held_out, Mapping) else {"": task.held_out}
+
+
+def evaluation_sets(task: Task, split: str) -> dict[str, Sequence[Row]]:
+    if split == "test" and not len(task.test):
+        raise UserError("there are no test prompts: give --test-data with --data, or `test` rows to your Task")
+    return {"": task.test} if split == "test" else held_out_sets(task)
+
+
+def _parts(task: Task) -> dict[str, Sequence[Row]]:
+    """Return each of the task's lists of rows, under its name in messages."""
+    held_out = {f"held_out[{name!r}]" if name else "held_out": rows for name, rows in held_out_sets(task).items()}
+    return {"train": task.train, **held_out, "test": task.test}
+
+
+def _map_parts(task: Task, change: Callable[[Sequence[Row]], Sequence[Row]]) -> Task:
+    train, *sets, test = map(change, _parts(task).values())
+    held_out = dict(zip(task.held_out, sets, strict=True)) if isinstance(task.held_out, Mapping) else sets[0]
+    return dataclasses.replace(task, train=train, held_out=held_out, test=test)
 
 
 def checked_task(task: Task) -> Task:
     """Check a task that a function returned, and complete one that has an environment."""
+    if isinstance(task.held_out, Mapping):
+        _check_set_names(task.held_out)
     if task.environment is not None:
-        for rows in (getattr(task, name) for name in _PARTS):
+        for rows in _parts(task).values():
             if not isinstance(rows, Sequence) or not all(isinstance(row, Mapping) for row in rows):
                 raise UserError("a task's rows must be a list of dicts")
         task = with_tool_rows(task) if isinstance(task.environment, Tools) else _with_episodes(task)
-    for name, rows in (("train", task.train), ("held_out", task.held_out), ("test", task.test)):
+    for name, rows in _parts(task).items():
         has_enough = isinstance(rows, Sized) and (len(rows) > 0 or name == "test")
         if not (has_enough and all(isinstance(row, Mapping) and "prompt" in row for row in rows)):
             raise UserError(f"a task's {name} must be a list of one or more dicts, each with a 'prompt'")
     if not isinstance(task.rewards, list | tuple):
         raise UserError("a task's rewards must be a list of functions")
-    return dataclasses.replace(task, **{x: with_messages(getattr(task, x)) for x in ("train", "held_out", "test")})
+    return _map_parts(task, with_messages)
+
+
+def _check_set_names(sets: Mapping[Any, Any]) -> None:
+    if not sets:
+        raise UserError("a task's held_out must have one or more sets")
+    for name in sets:
+        if not (isinstance(name, str) and re.fullmatch(SET_NAME, name)) or name in RESULT_PREFIXES:
+            rule = f"text of letters, digits and _ + -, other than {' and '.join(RESULT_PREFIXES)}"
+            raise UserError(f"a task's held-out set cannot be called {name!r:.60}: its name is {rule}")
 
 
 def _with_episodes(task: Task) -> Task:
     """Give each row the environment's prompt, and the task the default rewards and options of episodes."""
-    parts: Any = {name: [with_first_prompt(task.environment, row) for row in getattr(task, name)] for name in _PARTS}
+    task = _map_parts(task, lambda rows: [with_first_prompt(task.environment, row) for row in rows])
     defaults = _EPISODE_DEFAULTS | ({} if task.rewards else {"reward_weights": [0, 1]}) | dict(task.defaults)
-    return dataclasses.replace(task, **parts, rewards=task.rewards or [success, episode_return], defaults=defaults)
+    return dataclasses.replace(task, rewards=task.rewards or [success, episode_return], defaults=defaults)
 
 
 def with_tool_rows(task: Task) -> Task:
     """Complete the rows and the defaults of a task whose environment is `Tools`."""
-    parts: Any = {name: getattr(task, name) for name in _PARTS}
     if task.environment.environment_factory is not None:
-        joined = [row if "prompt" in row else {**row, "prompt": ""} for each in parts.values() for row in each]
+        joined = [row if "prompt" in row else {**row, "prompt": ""} for each in _parts(task).values() for row in each]
         rows = iter(_as_problems(joined, joined))
-        parts = {name: [next(rows) for _ in each] for name, each in parts.items()}
-    return dataclasses.replace(task, **parts, defaults={**_HINDSIGHT, **task.defaults})
+        task = _map_parts(task, lambda part: [next(rows) for _ in part])
+    return dataclasses.replace(task, defaults={**_HINDSIGHT, **task.defaults})
 
 
 def _as_problems(rows: Sequence[Row], train: Sequence[Row], copies: int = 1) -> Sequence[Row]:
@@ -92,36 +125,33 @@ def problem_keys(environment: Any, rows: Sequence[Row]) -> list[int]:
     return row_keys(rows, has_environment=environment is not None and not isinstance(environment, Tools))
 
 
-def load_task_rows(source: str, options: Any, display: Display) -> Sequence[Row]:
-    """Read a file's rows for a run that may have tools. `options` are those of data and of tools."""
+def row_loader(options: Any, display: Display) -> Callable[[str], Sequence[Row]]:
+    """Make the function that reads a file for a run that may have tools. `options` are those of data and of tools."""
     if options.environment_factory is None:
-        return load_rows(source, options, display, has_tools=options.tools is not None)
+        return functools.partial(load_rows, options=options, display=display, has_tools=options.tools is not None)
 
-    def read(source: str, display: Display) -> Sequence[Row]:
+    @functools.cache  # Every file is compared with the training file.
+    def read(source: str) -> Sequence[Row]:
         rows = read_source(source, ["prompt"])
         if options.prompt_column or options.answer_column or (find_chats(rows) and not find_column(rows, "prompt")):
             return load_rows(source, options, display, has_tools=True)
         # As in TRL, no other column is taken for the prompt, since it may be meant for `reset` alone.
         return [row.with_value("prompt", as_prompt(row.get("prompt"), row.place) or "") for row in rows]
 
-    rows = read(source, display)
-    if source != options.data:
-        return _as_problems(rows, read(options.data, Display(silent=True)))
-    return _as_problems(rows, rows, copies=-(-_EPISODE_ROWS // len(rows)))
+    def load(source: str) -> Sequence[Row]:
+        copies = -(-_EPISODE_ROWS // len(read(source))) if source == options.data else 1
+        return _as_problems(read(source), read(options.data), copies)
 
-
-def evaluation_rows(task: Task, split: str) -> Sequence[Row]:
-    if split == "test" and not len(task.test):
-        raise UserError("there are no test prompts: give --test-data with --data, or `test` rows to your Task")
-    return task.test if split == "test" else task.held_out
+    return load
 
 
 def data_task(options: TaskOptions, past: Past, display: Display) -> Task:
     """Make a task of a user's files, whose `answer` column gives the reward and the demonstrations."""
-    load = functools.partial(load_task_rows, options=options, display=display)
+    load = row_loader(options, display)
     train = load(str(options.data))
-    if eval_data := next(iter(eval_sets(options.eval_data).values()), None):
-        held_out = load(eval_data)
+    held_out: Sequence[Row] | dict[str, Sequence[Row]]
+    if sources := eval_sets(options.eval_data):
+        held_out = {name: load(source) for name, source in sources.items()}
     elif past.keeps_first_split:
         train, held_out = hold_out(train)
     else:

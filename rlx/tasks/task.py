@@ -19,7 +19,8 @@ class Task:
 
     Attributes:
         train: The rows to train on.
-        held_out: The validation rows, which a run is evaluated on and a sweep ranks its runs by.
+        held_out: The validation rows, which a run is evaluated on and a sweep ranks its runs by. A dict gives several
+            sets by name. Each is reported as `NAME/pass@1` and so on, and the first also gives the plain results.
         rewards: Functions that score a batch of N completions. Each takes the keywords that it needs, such as
             `prompts`, `completions` or a column's name, as lists of length N, and returns N numbers. The first says
             whether a completion is correct. With an environment, the default is its success and its return.
@@ -38,7 +39,7 @@ class Task:
     """
 
     train: Sequence[Row]
-    held_out: Sequence[Row]
+    held_out: Sequence[Row] | Mapping[str, Sequence[Row]]
     rewards: Sequence[RewardFunction] = ()
     demonstrate: Callable[[Row, np.random.Generator], Any] | None = None
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
