@@ -11,6 +11,7 @@ from pydantic import Field
 
 from rlx.api import layers
 from rlx.api.catalog import ALGORITHMS
+from rlx.api.eval_table import check_table, write_table
 from rlx.api.setup import set_up
 from rlx.config import user_code
 from rlx.config.code_hash import is_unchanged
@@ -57,17 +58,26 @@ class ControlRun:
         devices.use_compilation_cache()
         self._run, self.step = run, run.step(checkpoint)
 
-    def evaluate(self, *, quiet: bool = False, **options: Any) -> dict[str, Any]:
-        """Play the policy, and return the results that summary.json has. The options are `episodes` and `seed`."""
+    def evaluate(self, *, out: epath.PathLike | None = None, quiet: bool = False, **options: Any) -> dict[str, Any]:
+        """Play the policy, and return the results that summary.json has. The options are `episodes` and `seed`.
+
+        `out` is a new JSONL file, which gets a line for each episode.
+        """
+        check_table(out)
         given = merged(options)
         for name in given.keys() - {*ControlEvalOptions.model_fields, *_OBJECTS}:
             raise UserError(f"{flag(name)} is not for a control run, which takes --episodes and --seed")
         parsed = parse(ControlEvalOptions, given)
         learner, frozen, state = self._restored(given, Display(quiet), parsed.episodes)
         state |= {} if parsed.seed is None else {"key": np.asarray(jax.random.PRNGKey(parsed.seed))}
+        inputs, count = devices.stack_members([(learner.algorithms[0], frozen, state)]), learner.program.episodes
         with explaining_out_of_memory(_IN_PLAYING):
-            (evaluation,) = learner.evaluate(*devices.stack_members([(frozen, state)]), [0], lambda *_: None)
-        return {"step": self.step} | as_reported(evaluation.results)
+            results = devices.member(learner.program.evaluate(*inputs), 0)
+        if out is not None:
+            if not (columns := {name: x for name, x in results.items() if x.shape == (count,)}):
+                raise UserError("--out has nothing to list: this algorithm gives no result for each episode")
+            write_table(out, [{"episode": n} | {name: x[n] for name, x in columns.items()} for n in range(count)])
+        return {"step": self.step} | as_reported(learner.summarize(results))
 
     def sample(self, *_: Any, **__: Any) -> None:
         self._run.require_language_model()

@@ -7,9 +7,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from etils import epath
 
 from rlx.api import layers, provenance
 from rlx.api.catalog import task_from, task_schema, task_spec, task_with_rewards_only
+from rlx.api.eval_table import write_table
 from rlx.api.policy import Policy
 from rlx.api.prompt_records import run_record
 from rlx.api.rewards import build_rewards
@@ -35,7 +37,7 @@ from rlx.rewards.options import CompositionOptions, build_composition
 from rlx.rollout.evaluation import build_evaluator
 from rlx.rollout.grading import Grader
 from rlx.rollout.problem import ScoringOptions, build_grader, build_prompts, check_task_rows
-from rlx.runs.record import NOTHING_SCORED, as_reported
+from rlx.runs.record import NOTHING_SCORED, Evaluation, as_reported
 from rlx.runs.saved import SavedRun
 from rlx.runs.stored import changed_files
 from rlx.supervised.batches import build_encoder
@@ -67,6 +69,7 @@ class EvalRequest:
     given: Values
     past: Past
     display: Display
+    out: epath.PathLike | None = None
 
     @property
     def is_on_own_data(self) -> bool:
@@ -83,9 +86,10 @@ class EvalRequest:
         own = record.test if is_test else record.held_out
         return {name: (at, own_rows(rows := read(at), get_keys(rows), own, at)) for name, at in sources.items()}
 
-    def reported(self, results: dict[str, Any], keys: Sequence[int], too_long: int) -> dict[str, Any]:
+    def reported(self, evaluation: Evaluation, keys: Sequence[int], too_long: int) -> dict[str, Any]:
+        write_table(self.out, evaluation.samples)
         seen = count_trained_on(keys, self.past.trained, self.display)
-        return as_reported(results | ({TRAINED_ON: seen} if seen else {}) | {"too_long": too_long})
+        return as_reported(evaluation.results | ({TRAINED_ON: seen} if seen else {}) | {"too_long": too_long})
 
 
 def evaluate_samples(policy: Policy, request: EvalRequest) -> dict[str, Any]:
@@ -118,7 +122,8 @@ def evaluate_samples(policy: Policy, request: EvalRequest) -> dict[str, Any]:
         prompts[set_name] = build_prompts(generation, grader, rows, parsed.max_prompt_tokens, kind, display)
     composed = parse(CompositionOptions, {**({} if "reward" in given else task.defaults), **values})
     composition = build_composition(composed, grader.rewards)
-    evaluator = build_evaluator(network, grader, prompts, samples, generation.decoding.max_new_tokens, parsed.best_of)
+    sizes = (samples, generation.decoding.max_new_tokens, parsed.best_of)
+    evaluator = build_evaluator(network, grader, prompts, *sizes, request.out is not None)
     params, decoding = policy.placed, devices.stack_members([generation.decoding])
     with explaining_out_of_memory(IN_SAMPLING):
         (evaluation,) = evaluator(
@@ -129,7 +134,7 @@ def evaluate_samples(policy: Policy, request: EvalRequest) -> dict[str, Any]:
     for warning in advice_on([evaluation.results], ties_matter=False):
         display.warn(warning)
     keys = [key for each in prompts.values() for key in problem_keys(task.environment, each.rows)]
-    return request.reported(evaluation.results, keys, sum(each.skipped for each in prompts.values()))
+    return request.reported(evaluation, keys, sum(each.skipped for each in prompts.values()))
 
 
 def _task_and_sets(values: Values, request: EvalRequest) -> tuple[Task, dict[str, tuple[str, Sequence[Row]]]]:
@@ -183,5 +188,5 @@ def evaluate_pairs(model: ModelSource, step: int, request: EvalRequest, changed:
         reference = outputs(run.checkpoints.restore_frozen("reference", network.weight_shapes.params), base)[0]
     if changed is not None:  # Any adapter is merged into them already.
         trained, base = (jax.tree.map(np.zeros_like, trained), changed) if base else (trained | changed, base)
-    results = held_out.results(objective, outputs(trained, base), reference).results
-    return request.reported(results, example_keys(examples.examples), examples.counts["too_long"])
+    evaluation = held_out.results(objective, outputs(trained, base), reference, lists_all=request.out is not None)
+    return request.reported(evaluation, example_keys(examples.examples), examples.counts["too_long"])

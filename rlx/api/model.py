@@ -10,9 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 import optax
+from etils import epath
 
 from rlx.api import layers, model_choice
 from rlx.api.catalog import task_from
+from rlx.api.eval_table import check_table
 from rlx.api.evaluate import EvalRequest, evaluate_pairs, evaluate_samples
 from rlx.api.policy import Policy
 from rlx.api.reward_models import open_reward
@@ -186,15 +188,19 @@ class Model:
         return self._reward(prompts, completions, **columns)
 
     @holding_rows()
-    def evaluate(self, *, quiet: bool = False, **options: Any) -> dict[str, Any]:
-        """Score the model on every row of `data`, or on a task's held-out prompts, with the options of `rlx eval`."""
+    def evaluate(self, *, out: epath.PathLike | None = None, quiet: bool = False, **options: Any) -> dict[str, Any]:
+        """Score the model on every row of `data`, or on a task's held-out prompts, with the options of `rlx eval`.
+
+        `out` is a new JSONL file, which gets a line for each completion or comparison.
+        """
+        check_table(out)
         given = with_sources(merged(options))
         if "data" in given and "eval_split" in given:
             raise UserError("--data scores every row of that file, so --eval-split has nothing to choose")
         if "hindsight_template" in given:
             raise UserError("--hindsight-template is for training: an evaluation has no hindsight")
         with Display(quiet) as display:
-            request = EvalRequest(self._saved, self._run, given, self._saver.record(display).inherited, display)
+            request = EvalRequest(self._saved, self._run, given, self._saver.record(display).inherited, display, out)
             if self._step is not None and self._is_scored_on_pairs(given):
                 changed = self._policy.on_host() if self.step is None else None
                 results = evaluate_pairs(self._source, self._step, request, changed)

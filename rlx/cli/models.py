@@ -18,8 +18,11 @@ from rlx.runs.stored import trust
 
 def eval_command(arguments: list[str]) -> None:
     parser = _model_parser("rlx eval MODEL [--task NAME | --data FILE] [options]")
+    parser.add_argument(
+        "--out", metavar="FILE.jsonl", help="A new file, for a line about each completion, comparison or episode."
+    )
     parser.add_options("evaluation", EvalOptions)
-    parser.add_options("a control run", ControlEvalOptions, "It takes no other options but --checkpoint and --seed.")
+    parser.add_options("a control run", ControlEvalOptions, "Its only others are --checkpoint, --seed and --out.")
     with output_to_stderr():
         spec = task_spec(layers.override(parser.model_options(arguments), Parser.peek(arguments, "task", "data")))
         parser.add_options("task", task_schema(spec, EvalOptions.model_fields))

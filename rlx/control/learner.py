@@ -84,7 +84,7 @@ class ControlLearner:
 
     def evaluate(self, frozen: Any, state: State, members: Sequence[int], report: Report) -> list[Evaluation]:
         results = self.program.evaluate(self._algorithms, frozen, state)
-        return [Evaluation(self._summarize(devices.member(results, index)), []) for index in members]
+        return [Evaluation(self.summarize(devices.member(results, index)), []) for index in members]
 
     def sampled(self, member: int, number: int) -> None:
         return None
@@ -92,7 +92,7 @@ class ControlLearner:
     def advice(self, recent: list[dict[str, Any]]) -> list[str]:
         return []
 
-    def _summarize(self, results: dict[str, np.ndarray]) -> dict[str, Any]:
+    def summarize(self, results: dict[str, np.ndarray]) -> dict[str, Any]:
         summed: dict[str, Any] = {"n": self.program.episodes}
         for name in sorted(results, key=lambda name: name != self.score):
             values = results[name].astype(float)

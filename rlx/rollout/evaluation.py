@@ -23,6 +23,7 @@ from rlx.rollout.episodes import play, sample_turn
 from rlx.rollout.grading import Grader
 from rlx.rollout.results import Graded, Results
 from rlx.runs.record import Evaluation
+from rlx.tasks.environment import Episode
 from rlx.training.learner import Report
 
 _MAX_ROWS = 1024
@@ -40,11 +41,12 @@ class Evaluator:
         samples: int,
         new_tokens: int,
         best_of: int | None = None,
+        lists_all: bool = False,
     ) -> None:
         self._network, self._grader, self._prompts = network, grader, prompts
         self._samples, self._new_tokens = samples, new_tokens
         has_turns, has_tools = grader.dialogue is not None, bool(grader.dialogue and grader.dialogue.has_tools)
-        self._results = Results(grader.rewards, grader.diversity, samples, has_turns, best_of, has_tools)
+        self._results = Results(grader.rewards, grader.diversity, samples, has_turns, best_of, has_tools, lists_all)
         self.names = self._results.names
         cache_bytes = network.architecture.cache_bytes(prompts.longest, new_tokens, samples + 1)
         fit = max(1, min(devices.activation_budget() // (2 * cache_bytes), _MAX_ROWS // (samples + 1)))
@@ -80,7 +82,7 @@ class Evaluator:
                 turns = None if mine.turns is None else mine.turns.max(-1)
                 table = np.array(texts, object).reshape(len(rows), -1)
                 about = (mine.mask.sum(-1), mine.truncated, turns, mine.has_cut_turn, mine.tool_calls)
-                results.append(Graded(scores.rewards, table, *about))
+                results.append(Graded(scores.rewards, table, *about, _chats(played.get(index), table.shape)))
         whole = {n: jax.tree.map(lambda *parts: np.concatenate(parts), *batches) for n, batches in graded.items()}
         return [
             self._results(self._prompts.rows, x, compositions[n] if compositions else None) for n, x in whole.items()
@@ -104,6 +106,13 @@ class Evaluator:
         if self._grader.dialogue is None:
             return generate(model, given, key, decoding, stopping, first)
         return sample_turn(self._grader.dialogue, model, context, given, key, decoding, first)
+
+
+def _chats(episodes: Sequence[Episode] | None, shape: tuple[int, ...]) -> np.ndarray | None:
+    if episodes is None:
+        return None
+    chats = ([message for turn in episode.turns for message in turn.messages] for episode in episodes)
+    return np.fromiter(chats, object).reshape(shape)
 
 
 class NamedEvaluators:

@@ -61,6 +61,7 @@ class Graded(NamedTuple):
     turns: np.ndarray | None
     has_cut_turn: np.ndarray | None = None
     tool_calls: np.ndarray | None = None
+    messages: np.ndarray | None = None  # Each episode's list of them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +72,7 @@ class Results:
     has_turns: bool
     best_of: int | None = None
     has_tools: bool = False
+    lists_all: bool = False  # Whether the samples are every completion, with its `row`, in place of a few.
 
     @property
     def ks(self) -> list[int]:
@@ -114,8 +116,8 @@ class Results:
         varieties = [self.diversity.measure(row, texts[n, :-1][is_right[n]]) for n, row in enumerate(rows)]
         for name, by_row in zip(self.diversity.names, np.transpose(varieties), strict=True):
             add(name, np.where(scored > 0, by_row, np.nan))
-        if composition is not None:
-            total = np.asarray(_total(composition, rewards))
+        total = None if composition is None else np.asarray(_total(composition, rewards))
+        if total is not None:
             add("reward", total[:, :-1])
         for index, name in enumerate(names):
             add(f"rewards/{name}/mean", rewards[:, :-1, index])
@@ -132,17 +134,30 @@ class Results:
         if graded.turns is not None:
             add("episodes/mean_turns", graded.turns[:, :-1])
         results |= {} if graded.tool_calls is None else tool_metrics(graded.tool_calls[:, :-1])
-        samples = [
-            {
-                "prompt": rows[index]["prompt"],
-                "completion": texts[index, 0],
-                "correct": None if np.isnan(correct[index, 0]) else bool(correct[index, 0]),
-                **({} if composition is None else {"reward": total[index, 0].item()}),
-                "rewards": dict(zip(names, rewards[index, 0].tolist(), strict=True)),
-            }
-            for index in shown_indices(len(texts))
-        ]
+        samples = self._samples(rows, graded, correct, total)
         return Evaluation({name: np.asarray(value).item() for name, value in results.items()}, samples)
+
+    def _samples(
+        self, rows: Sequence[Row], graded: Graded, correct: np.ndarray, total: np.ndarray | None
+    ) -> list[dict[str, Any]]:
+        def sample(at: tuple[int, ...]) -> dict[str, Any]:
+            return {
+                "prompt": rows[at[0]]["prompt"],
+                "completion": graded.texts[at],
+                "correct": None if np.isnan(correct[at]) else bool(correct[at]),
+                **({} if total is None else {"reward": total[at].item()}),
+                "rewards": dict(zip(self.rewards.names, graded.rewards[at].tolist(), strict=True)),
+            }
+
+        def line(at: tuple[int, ...]) -> dict[str, Any]:
+            found = {"group": at[0], "greedy": at[1] == self.samples, **sample(at)}
+            found |= {f"rewards/{name}": score for name, score in found.pop("rewards").items()}
+            found |= {"truncated": bool(graded.truncated[at]), "length": int(graded.lengths[at]), "row": rows[at[0]]}
+            return found if graded.messages is None else found | {"messages": graded.messages[at]}
+
+        if self.lists_all:
+            return list(map(line, np.ndindex(correct.shape)))
+        return [sample((index, 0)) for index in shown_indices(len(rows))]
 
 
 def shown_indices(count: int) -> np.ndarray:

@@ -40,8 +40,11 @@ class HeldOut:
 
         return over_batches(batch_outputs, self.examples, min(self.rows_at_once, len(self.examples)), axis=1)
 
-    def results(self, objective: Objective, found: Any, reference: Any) -> Evaluation:
-        """Sum up one member's `outputs`. Standard errors go by prompt, since examples that share one are alike."""
+    def results(self, objective: Objective, found: Any, reference: Any, lists_all: bool = False) -> Evaluation:
+        """Sum up one member's `outputs`. Standard errors go by prompt, since examples that share one are alike.
+
+        With `lists_all`, the samples are every example, each with its own results and its `row`.
+        """
         outputs, lengths, wins = found
         examples: Sequence[Example] = getattr(self.examples, "examples", [])
         groups = np.unique(example_groups(examples), return_inverse=True)[1] if examples else np.arange(len(lengths))
@@ -52,11 +55,14 @@ class HeldOut:
         for name, value in objective.set_metrics(outputs, reference, examples).items():
             results |= _ratio(name, value, np.ones(len(value)), groups) if np.ndim(value) else {name: float(value)}
         samples = []
-        for index in shown_indices(len(examples)):
+        for index in range(len(examples)) if lists_all else shown_indices(len(examples)):
             output, anchor = jax.tree.map(lambda x, index=index: x[index], (outputs, reference))
             samples.append(
                 {"prompt": examples[index].row["prompt"], **objective.shown(output, anchor, examples[index])}
             )
+            if lists_all:
+                own = {name: values[index] / counts[index] for name, values in measured.items()}
+                samples[-1] = {"group": groups[index], **samples[-1], **own, "row": examples[index].row}
         return Evaluation(results, samples)
 
 
