@@ -117,7 +117,7 @@ def test_every_block_is_fenced_in_a_way_that_these_tests_read():
 
 def test_the_python_names_in_sentences_exist():
     names = {name for page in TEXT for span in spans(page) for name in re.findall(r"\brlx(?:\.\w+)+", span)}
-    for name in names - {"rlx.rollouts"}:  # The architecture page says why that one is kept free.
+    for name in names:
         pkgutil.resolve_name(name.replace(".", ":", 1))
 
 

@@ -15,7 +15,7 @@ from rlx.online.step import Pool, Round, Step
 from rlx.online.update import Settings, State
 from rlx.parallel import devices, hosts
 from rlx.parallel.overlap import Pausing
-from rlx.rewards.keywords import TrainerState, numeric_columns
+from rlx.rewards.keywords import TrainerState
 from rlx.rollout.dialogue import Dialogue
 from rlx.rollout.episodes import play
 from rlx.rollout.rollout import Rollout
@@ -42,17 +42,13 @@ class Collector:
     prompts: PromptSet
     prompts_per_step: int
     curriculum: Curriculum | None
+    columns: dict[str, np.ndarray] | None
 
     @property
     def prompts_at_most(self) -> int:
         """The prompts that a step samples if it takes all its rounds."""
         keep = self.settings[0].recipe.keep
         return self.prompts_per_step * (keep.max_rounds if keep else 1)
-
-    @functools.cached_property
-    def columns(self) -> dict[str, np.ndarray] | None:
-        """The numeric columns of the training rows, if the recipe needs them."""
-        return numeric_columns(self.prompts.rows) if "columns" in self.settings[0].recipe.needs else None
 
     def rollout(self, frozen: Frozen, state: State, tally: Tally | None, members: Sequence[int]) -> Pausing[Collected]:
         """Sample and score rounds of prompts, until the groups that the recipe keeps fill a batch."""

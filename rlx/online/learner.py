@@ -18,6 +18,7 @@ from rlx.online.update import Settings, State
 from rlx.parallel import devices
 from rlx.parallel.overlap import Underway
 from rlx.rewards.built_in import completion_text
+from rlx.rewards.keywords import numeric_columns
 from rlx.rewards.verifier import as_bytes
 from rlx.rollout.evaluation import Evaluator, NamedEvaluators
 from rlx.rollout.results import optimised_result
@@ -47,7 +48,12 @@ class OnlineLearner(ModelLearner):
     @functools.cached_property
     def collector(self) -> Collector:
         members = (self.seeds, self.settings, self.stacked_settings)
-        return Collector(self.step, *members, self.prompts, self.prompts_per_step, self.curriculum)
+        return Collector(self.step, *members, self.prompts, self.prompts_per_step, self.curriculum, self.columns)
+
+    @functools.cached_property
+    def columns(self) -> dict[str, np.ndarray] | None:
+        """The numeric columns of the training rows, if the recipe needs them."""
+        return numeric_columns(self.prompts.rows) if "columns" in self.settings[0].recipe.needs else None
 
     @property
     def looks_ahead(self) -> bool:
@@ -171,9 +177,5 @@ class OnlineLearner(ModelLearner):
     def _prompt_table(self) -> Any:
         """Every prompt's tokens, its bytes for a Verifier, and any columns, for steps that stay on the device."""
         tokens = self.prompts.encode(np.arange(len(self.prompts)))
-        table = (
-            tokens,
-            as_bytes([completion_text(row["prompt"]) for row in self.prompts.rows]),
-            self.collector.columns,
-        )
+        table = (tokens, as_bytes([completion_text(row["prompt"]) for row in self.prompts.rows]), self.columns)
         return devices.place(devices.stack_members([table] * len(self.seeds)))

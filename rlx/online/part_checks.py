@@ -134,7 +134,6 @@ def _rollout(learner: OnlineLearner, axes: _Axes) -> Rollout:
     """Make a scored rollout, as it is before any model has read it."""
     shape, grader = (axes.groups[0], *axes.group_size, *axes.tokens), learner.step.grader
     ids, mask, numbers = (jnp.zeros(shape, dtype) for dtype in (jnp.int32, bool, jnp.float32))
-    columns = learner.collector.columns
 
     def prompts(*rows: int) -> Prompts:
         return Prompts(*(jnp.zeros((*rows, max(learner.prompts.longest, 2)), dtype) for dtype in (jnp.int32, bool)))
@@ -158,7 +157,7 @@ def _rollout(learner: OnlineLearner, axes: _Axes) -> Rollout:
         tool_calls=jnp.zeros((*shape[:2], 1 + len(FAULTS)), int)
         if grader.dialogue and grader.dialogue.has_tools
         else None,
-        columns=None if columns is None else dict.fromkeys(columns, numbers[:, 0, 0]),
+        columns=None if learner.columns is None else dict.fromkeys(learner.columns, numbers[:, 0, 0]),
     )
 
 

@@ -15,11 +15,13 @@ import rlx
 from rlx.api.catalog import TASKS
 from rlx.api.setup import TrainOptions, find_schemas, set_up
 from rlx.io.console import Display
+from rlx.online.off_policy import OffPolicyOptions
 from rlx.preference.refitting import RefitOptions
 from rlx.rewards.options import CodeOptions
 from rlx.rollout.problem import EpisodeOptions, ToolOptions
 from rlx.runs.checkpoints import Checkpoints
 from rlx.runs.folder import RunFolder
+from rlx.runs.rollouts import RolloutLogOptions
 from rlx.runs.saved import open_model
 
 pytestmark = pytest.mark.usefixtures("one_layer")
@@ -279,4 +281,5 @@ def test_every_option_is_tested():
     of_rewards = {"reward_timeout", "reward_retries", *CodeOptions.model_fields}
     of_episodes = {*EpisodeOptions.model_fields, *ToolOptions.model_fields, "chat_template_kwargs"}
     elsewhere = {*of_rewards, *of_episodes, *RefitOptions.model_fields, "lora_alpha"}  # With what they belong to.
+    elsewhere |= {*OffPolicyOptions.model_fields, *RolloutLogOptions.model_fields, "curriculum", "teacher"}
     assert options == here | elsewhere | {"checkpoint"}

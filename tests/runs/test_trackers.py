@@ -86,6 +86,36 @@ def test_a_tracker_added_on_resuming_gets_the_earlier_steps_and_a_new_start_drop
     assert not list(tmp_path.iterdir())
 
 
+SAMPLES = [{"step": 2, "prompt": [{"role": "user", "content": "1+1"}], "completion": "a\n# <b>2</b>\r![](x)"}]
+
+
+def log_samples(name, path):
+    """Add a tracker to a run that is resumed after an evaluation. A second step of rollouts was not evaluated."""
+    folder = RunFolder(path)
+    folder.write_rows("metrics.jsonl", [trained(1), trained(2)])
+    folder.write_rows("samples.jsonl", SAMPLES)
+    folder.write_rows("rollouts.jsonl", [{"step": n, "completion": f"c{n}", "tokens": ["c"]} for n in (1, 2)])
+    folder.write_summary({"start": None})
+    with open_trackers([name], folder, {}, None, 2) as log:
+        log({"step": 3, "samples": [{"completion": "later"}], "rollouts": []})
+
+
+def test_tensorboard_shows_samples_as_text_and_not_as_markup(tmp_path):
+    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+    from tensorboard.plugin_util import markdown_to_safe_html
+
+    log_samples("tensorboard", tmp_path)
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    shown = {
+        (tag.partition("/")[0], event.step): markdown_to_safe_html(event.tensor_proto.string_val[0])
+        for tag in events.PluginTagToContent("text")
+        for event in events.Tensors(tag)
+    }
+    assert shown.keys() == {("samples", 2), ("rollouts", 2), ("samples", 3)}
+    assert shown["rollouts", 2] == "<pre><code>completion: c2\n</code></pre>"
+    assert "completion: a\n# &lt;b&gt;2&lt;/b&gt;\\r![](x)\n</code>" in shown["samples", 2]
+
+
 def test_a_failing_tracker_warns_once_and_the_run_goes_on(tmp_path, caplog):
     with open_trackers(["tensorboard"], RunFolder(tmp_path), {}, None, None) as log:
         (tmp_path / "tensorboard").rename(tmp_path / "gone")
@@ -132,6 +162,13 @@ def test_a_resumed_run_is_the_same_wandb_run_and_its_newest_log_is_whole(offline
     assert first.run.run_id == second.run.run_id
     assert (first.exit.exit_code, second.exit.exit_code, second.curves) == (1, 0, CURVES)
     assert {item.key: item.value_json for item in second.run.config.update}["steps"] == "4"
+
+
+def test_wandb_gets_samples_as_tables(offline, tmp_path):
+    log_samples("wandb", tmp_path)
+    tables = [json.loads(file.read_text()) for file in tmp_path.glob("wandb/offline-run-*/files/**/*.table.json")]
+    cells = [json.dumps(SAMPLES[0]["prompt"]), SAMPLES[0]["completion"]]
+    assert sorted(table["data"] for table in tables) == [[cells], [["c2"]], [["later"]]]
 
 
 def test_wandb_runs_are_open_side_by_side_on_a_disk_and_in_a_bucket(offline, bucket, tmp_path):
