@@ -33,12 +33,14 @@ class Case(NamedTuple):
     reference: dict | None
     state: State
     rollout: Rollout
+    teacher: dict | None
 
 
 def updater_of(network, recipe, microbatches=1):
     """With the epochs and minibatches that the recipe asks for."""
     defaults = recipe.defaults or {}
-    return Updater(network, defaults.get("epochs", 1), defaults.get("minibatches", 1), microbatches)
+    teacher = network if "teacher" in recipe.needs else None
+    return Updater(network, defaults.get("epochs", 1), defaults.get("minibatches", 1), microbatches, teacher=teacher)
 
 
 def case_of(network, recipe, seed=0):
@@ -72,14 +74,15 @@ def case_of(network, recipe, seed=0):
         state = state._replace(critic=TrainState(weights, DESCENT.init(weights)))
     near = jax.tree.map(lambda x: x + 0.03 * rng.standard_normal(x.shape, np.float32), params)
     settings = Settings(recipe.replace(defaults=None), DESCENT, Decoding(TEMPERATURE, None, *shape[1:]), None)
-    return Case(settings, near if "reference" in recipe.needs else None, state, rollout)
+    reference, teacher = (near if need in recipe.needs else None for need in ("reference", "teacher"))
+    return Case(settings, reference, state, rollout, teacher)
 
 
 def one_step(updater):
     """Compile all that rlx does with a scored rollout."""
 
-    def step(settings, reference, state, rollout):
-        state, batch, estimate = updater.estimate_advantages(settings, reference, state, rollout)
+    def step(settings, reference, state, rollout, teacher=None):
+        state, batch, estimate = updater.estimate_advantages(settings, reference, state, rollout, teacher)
         state, metrics = updater.update_policy(settings, state, batch, state.key)
         return state, {**metrics, **estimate.metrics}
 
@@ -89,7 +92,7 @@ def one_step(updater):
 def found(updater, cases):
     """What rlx makes of each case, as the members of one compiled step."""
     results = one_step(updater)(*devices.stack_members(cases))
-    return [_outcome(case.state, *devices.member(results, index)) for index, case in enumerate(cases)]
+    return [_outcome(updater, case.state, *devices.member(results, index)) for index, case in enumerate(cases)]
 
 
 def expected(updater, case):
@@ -97,8 +100,9 @@ def expected(updater, case):
     rollout = case.rollout
     if not updater.is_on_policy:
         rollout = rollout.replace(logprobs=dense.scores(network, state.params, rollout.sequences, TEMPERATURE)[0])
-    if case.reference is not None:
-        rollout = rollout.replace(ref_logprobs=dense.scores(network, case.reference, rollout.sequences, TEMPERATURE)[0])
+    for field, params in (("ref_logprobs", case.reference), ("teacher_logprobs", case.teacher)):
+        if params is not None:
+            rollout = rollout.replace(**{field: dense.scores(network, params, rollout.sequences, TEMPERATURE)[0]})
     if state.critic is not None:
         rollout = rollout.replace(values=dense.values(network, **state.critic.params, batch=rollout.sequences))
     state, rollout, estimate, metrics = _estimated(network, case, rollout)
@@ -107,12 +111,14 @@ def expected(updater, case):
         metrics["critic/explained_variance"] = 1 - np.var(returns - values) / np.var(returns)
 
     batch, of_updates = (rollout, estimate.advantages, estimate.returns, case.rollout.logprobs), []
+    loss_keys = iter(jax.random.split(jax.random.fold_in(state.key, 2**31 - 1), updater.epochs * updater.minibatches))
     for key in jax.random.split(state.key, updater.epochs):
-        for groups in np.split(np.asarray(jax.random.permutation(key, len(rollout.mask))), updater.minibatches):
+        order = np.arange(8) if updater.has_one_update else np.asarray(jax.random.permutation(key, 8))
+        for groups in np.split(order, updater.minibatches):
             minibatch = jax.tree.map(lambda x, groups=groups: x[groups], batch)
-            state, more = _updated(updater, recipe, state, *minibatch)
+            state, more = _updated(updater, recipe, state, next(loss_keys), *minibatch)
             of_updates.append(more)
-    return _outcome(case.state, state, metrics | jax.tree.map(lambda *each: np.mean(each), *of_updates))
+    return _outcome(updater, case.state, state, metrics | jax.tree.map(lambda *each: np.mean(each), *of_updates))
 
 
 def _estimated(network, case, rollout):
@@ -139,23 +145,22 @@ def _estimated(network, case, rollout):
         return jax.device_get(jax.jit(estimate)(case.settings.recipe, case.reference, case.state, rollout))
 
 
-def _updated(updater, recipe, state, rollout, advantages, returns, sampler_logprobs):
+def _updated(updater, recipe, state, key, rollout, advantages, returns, sampler_logprobs):
     network, mask = updater.network, rollout.mask
 
     def policy_loss(params):
         logp, entropy = dense.scores(network, params, rollout.sequences, TEMPERATURE)
         old = jax.lax.stop_gradient(logp) if updater.is_on_policy else rollout.logprobs
-        tokens, loss = Tokens(logp, old, rollout.ref_logprobs, advantages, mask, entropy), 0
+        tokens, loss = Tokens(logp, old, rollout.ref_logprobs, advantages, mask, entropy, sampler_logprobs), 0
         by_token = {
             "ratio/token_spread": abs(logp - old),
             "ratio/sequence_spread": abs((mask * (logp - old)).sum(-1) / np.maximum(mask.sum(-1), 1))[..., None],
-            "sampling/sampling_logp_difference/mean": abs(old - sampler_logprobs),
         }
-        for term in (recipe.surrogate, *recipe.penalties):
-            losses, more = term(tokens)
+        for number, term in enumerate((recipe.surrogate, *recipe.penalties)):
+            losses, more = term(tokens._replace(key=jax.random.fold_in(key, number)))
             loss += (term.weights(rollout, recipe.token_weights(mask)) * jnp.where(mask, losses, 0)).sum()
             by_token |= more
-        return loss, (loss, by_token)
+        return loss, (loss, by_token, old)
 
     def critic_loss(params):
         values, clip = dense.values(network, **params, batch=rollout.sequences), recipe.critic.clip or np.inf
@@ -163,8 +168,9 @@ def _updated(updater, recipe, state, rollout, advantages, returns, sampler_logpr
         errors = jnp.maximum((values - returns) ** 2, (clipped - returns) ** 2) / 2
         return jnp.where(rollout.scored_mask, errors, 0).sum() / max(rollout.scored_mask.sum(), 1)
 
-    gradients, (loss, by_token) = jax.device_get(jax.grad(policy_loss, has_aux=True)(state.params))
+    gradients, (loss, by_token, old) = jax.device_get(jax.grad(policy_loss, has_aux=True)(state.params))
     metrics = {name: np.where(mask, x, 0).sum() / max(mask.sum(), 1) for name, x in by_token.items()}
+    metrics |= _gap(old - sampler_logprobs, mask)
     metrics |= {"loss": loss, "grad_norm": np.sqrt(sum(np.sum(x**2) for x in jax.tree.leaves(gradients)))}
     state = state._replace(params=jax.tree.map(lambda x, slope: x - RATE * slope, state.params, gradients))
     if recipe.critic is not None:
@@ -175,8 +181,22 @@ def _updated(updater, recipe, state, rollout, advantages, returns, sampler_logpr
     return state, metrics
 
 
-def _outcome(before, after, metrics):
+def _gap(log_ratio, mask):
+    """The trainer's log-probabilities less the sampler's give an importance weight to each completion."""
+    log_ratio = mask * np.float64(log_ratio)
+    weights = np.exp(log_ratio.sum(-1))[mask.any(-1)]
+    return {
+        "sampling/sampling_logp_difference/mean": abs(log_ratio).sum() / max(mask.sum(), 1),
+        "sampling/sampling_logp_difference/max": abs(log_ratio).max(),
+        "sampling/kl": (np.expm1(log_ratio) - log_ratio).sum() / max(mask.sum(), 1),
+        "sampling/effective_sample_ratio": weights.mean() ** 2 / (weights**2).mean() if mask.any() else 1,
+    }
+
+
+def _outcome(updater, before, after, metrics):
     """After a single update, `descent` is the gradient."""
+    if updater.is_on_policy:  # These two then depend on the rows that were skipped for having no gradient.
+        metrics = {k: x for k, x in metrics.items() if k not in ("sampling/kl", "sampling/effective_sample_ratio")}
     weights = [(state.params, state.critic and state.critic.params) for state in (before, after)]
     descent = jax.tree.map(lambda old, new: (old - new) / RATE, *weights)
     return {"descent": descent, "metrics": metrics, "estimator": after.estimator, "shaping": after.shaping}

@@ -41,6 +41,10 @@ from rlx.recipes.vapo import vapo as vapo
 from rlx.recipes.gdpo import gdpo as gdpo
 from rlx.recipes.cispo import cispo as cispo
 from rlx.recipes.sapo import sapo as sapo
+from rlx.recipes.clip_cov import clip_cov as clip_cov
+from rlx.recipes.kl_cov import kl_cov as kl_cov
+from rlx.recipes.maxrl import maxrl as maxrl
+from rlx.recipes.dppo import dppo as dppo
 from rlx.recipes.ppo_hsc import ppo_hsc as ppo_hsc
 from rlx.recipes.hcapo import hcapo as hcapo
 from rlx.recipes.distill import distill as distill

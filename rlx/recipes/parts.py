@@ -38,11 +38,8 @@ class GroupZScore(WithinGroups):
         return Estimate(kernels.group_normalize(rollout.total_reward, ddof=self.ddof, scale=self.scale)[..., None])
 
     def option_warnings(self, run: ResolvedRun) -> Iterator[str]:
-        is_alone = not (run["gate"] or any(part.adds_reward for part in run.recipe.shaping))
-        first, *others = run["reward_weights"]
-        if type(self) is GroupZScore and self.scale and is_alone and not others and 0 < first != 1:
-            reason = "to training with a single reward, which is z-scored: it weighs several rewards against each other"
-            yield from run.idle_warnings(reason, "reward_weights")
+        if type(self) is GroupZScore and self.scale:
+            yield from lone_weight_warnings(run, "z-scored")
 
 
 class GAE(Estimator):
@@ -153,12 +150,7 @@ class Clipped(LossTerm):
         ratio = self.ratio(tokens.logp, tokens.old_logp, tokens.mask).reshape(*tokens.mask.shape[:-1], -1)
         below = (ratio < 1 - self.low) & (tokens.advantages < 0)
         above = (ratio > 1 + self.high) & (tokens.advantages > 0)
-        clipped = {
-            "clip_ratio/low_mean": below,
-            "clip_ratio/high_mean": above,
-            "clip_ratio/region_mean": below | above,
-        }
-        return kernels.clipped_loss(ratio, tokens.advantages, low=self.low, high=self.high), clipped
+        return kernels.clipped_loss(ratio, tokens.advantages, low=self.low, high=self.high), clip_metrics(below, above)
 
     def metric_warnings(self, run: ResolvedRun, recent: RecentSteps) -> Iterator[str]:
         if recent.always("clip_ratio/region_mean", low=_MAX_CLIPPED):
@@ -194,6 +186,20 @@ class EntropyBonus(LossTerm):
     def __call__(self, tokens: Tokens) -> tuple[jax.Array, Metrics]:
         assert tokens.entropy is not None
         return -self.coefficient * tokens.entropy, {}
+
+
+def clip_metrics(below: jax.Array, above: jax.Array) -> Metrics:
+    """Name the tokens that have lost their gradient on either side of a trust region."""
+    return {"clip_ratio/low_mean": below, "clip_ratio/high_mean": above, "clip_ratio/region_mean": below | above}
+
+
+def lone_weight_warnings(run: ResolvedRun, scaling: str) -> Iterator[str]:
+    """Warn of a weight on a run's only reward, which an estimator's `scaling` undoes."""
+    is_alone = not (run["gate"] or any(part.adds_reward for part in run.recipe.shaping))
+    first, *others = run["reward_weights"]
+    if is_alone and not others and 0 < first != 1:
+        reason = f"to training with a single reward, which is {scaling}: it weighs several rewards against each other"
+        yield from run.idle_warnings(reason, "reward_weights")
 
 
 def whiten(values: jax.Array, mask: jax.Array) -> jax.Array:

@@ -24,6 +24,11 @@ SETTINGS = {
     "vapo": ({}, 2, 1),
     "gdpo": ({}, 1, 2),
     "cispo": ({"max_weight": 1.02}, 6, 1),
+    "clip-cov": ({"cov_share": 0.1, "cov_low": 0.1}, 3, 1),
+    "kl-cov": ({"cov_share": 0.1}, 3, 1),
+    "maxrl": ({}, 5, 1),
+    "dppo": ({"delta": 0.002}, 2, 1),
+    "distill": ({"reward_coef": 0.5}, 4, 1),
     "ppo-hsc": ({"library_prompts": 8, "library_size": 2}, 2, 1),
     "hcapo": ({}, 3, 1),
 }

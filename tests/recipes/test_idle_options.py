@@ -34,6 +34,10 @@ def setup_of(algorithm, **options):
         ("gspo", {"clip_low": 0.1}, ONCE, {}, "--minibatches"),
         ("cispo", {"max_weight": 2}, ONCE, {}, "--minibatches"),
         ("sapo", {"tau_neg": 2}, ONCE, {}, "--minibatches"),
+        ("dppo", {"delta": 0.3}, ONCE, ONCE | {"staleness": 1, "correction": "mask"}, "--staleness"),
+        ("kl-cov", {"cov_coef": 2}, ONCE, {}, "--minibatches"),
+        ("kl-cov", {"cov_share": 0.1}, {"cov_coef": 0}, {}, "--cov-coef"),
+        ("maxrl", {"reward_weights": 2}, {}, {"reward_weights": 1}, "divided by its mean"),
         ("ppo", {"value_clip": 0.5}, ONCE, {}, "--epochs"),
         ("ppo", {"kl_horizon": 9}, {"kl_target": 0}, {}, "--kl-target"),
         ("ppo", {"kl_target": 9}, {"kl_coef": 0}, {}, "--kl-coef"),
@@ -52,15 +56,15 @@ def setup_of(algorithm, **options):
     ],
 )
 def test_an_option_that_cannot_act_draws_a_warning(algorithm, option, idle, acting, remedy, capsys):
-    setup_of(algorithm, **option, **acting)
+    setup_of(algorithm, **option | acting)
     assert "does nothing" not in capsys.readouterr().err
     setup_of(algorithm, **option, **idle)
     assert re.search(f"--{next(iter(option)).replace('_', '-')} does nothing .*{remedy}", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_defaults_draw_no_warning_when_they_are_given_again_as_on_resuming(name, capsys):
-    config = set_up(name, DOOR, open_model("tiny"), Display()).config
+def test_defaults_draw_no_warning_when_they_are_given_again_as_on_resuming(name, needed_by, capsys):
+    config = set_up(name, DOOR | needed_by(name), open_model("tiny"), Display()).config
     set_up(name, {k: x for k, x in config.items() if x is not None}, open_model("tiny"), Display())
     assert capsys.readouterr().err == ""
 
@@ -70,6 +74,7 @@ def test_defaults_draw_no_warning_when_they_are_given_again_as_on_resuming(name,
     [
         ("dapo", {"prompts_per_step": 3}, "trust region does nothing: give a multiple of 4"),
         ("gspo", {"token_form": True}, "--token-form does nothing"),
+        ("clip-cov", {"cov_low": 5}, "unless --cov-low is below --cov-high"),
         ("vapo", {"max_new_tokens": 10}, "--lam-alpha 2 for 0.95"),
         ("mix", {"advantages": "vapo", "max_new_tokens": 10}, "lambda is 0"),
     ],

@@ -31,9 +31,8 @@ def advantages(recipe, rollout):
 def loss_and_gradient(recipe, logp, old_logp, advantages, mask, rollout=None, ref_logp=None):
     logp, old_logp, advantages, mask = np.array(logp), np.array(old_logp), np.array(advantages), np.array(mask, bool)
     weights = [term.weights(rollout, recipe.token_weights(mask)) for term in recipe.terms]
-    return jax.value_and_grad(
-        lambda x: recipe.loss(Tokens(x, old_logp, ref_logp, advantages, mask, x * x), weights)[0]
-    )(logp)
+    tokens = Tokens(logp, old_logp, ref_logp, advantages, mask, sampler_logp=old_logp, key=jax.random.PRNGKey(0))
+    return jax.value_and_grad(lambda x: recipe.loss(tokens._replace(logp=x, entropy=x * x), weights)[0])(logp)
 
 
 def recipes_for(surrogate, mode, low=None, high=None, **taus):
@@ -197,10 +196,12 @@ def test_parts_mix_by_name_as_they_do_in_python():
 
 
 # An option's value, and what else must be set for it to act.
-CHANGES = {"kl_coef": 0.5, "clip_low": 0.9, "clip_high": 0.9, "kl_target": 1e-3, "kl_horizon": 50, "gamma": 0.5}
+CHANGES = {"kl_coef": 0.5, "clip_low": 0.5, "clip_high": 0.5, "kl_target": 1e-3, "kl_horizon": 50, "gamma": 0.5}
 CHANGES |= {"lam": 0.1, "entropy_coef": 0.5, "soft_overlong": 0.9, "lam_alpha": 0.9, "positive_coef": 0.9, "ddof": 1}
 CHANGES |= {"max_weight": 1.0, "tau_pos": 5, "tau_neg": 5, "supervision": "process"}
-CONTEXT = {("vapo", "lam"): {"lam_alpha": 0}}
+CHANGES |= {"divergence": "kl", "delta": 0.5, "reward_coef": 1}
+CHANGES |= {"cov_share": 0.5, "cov_low": 9, "cov_high": 0, "cov_coef": 5}
+CONTEXT = {("vapo", "lam"): {"lam_alpha": 0}, ("clip-cov", "cov_share"): {"cov_low": 0}}
 # These act through the trainer, whose tests cover them.
 OF_TRAINER = {
     "max_rounds": (7, lambda recipe: recipe.keep.max_rounds),
@@ -234,6 +235,7 @@ def test_an_option_changes_what_the_recipe_computes(rollout_of, name, option):
         return
     rng, shape = np.random.default_rng(0), (6, 3, 5)
     fields = {field: -rng.random(shape, np.float32) for field in ("ref_logprobs", "values", "step_rewards")}
+    fields["teacher_logprobs"] = fields["ref_logprobs"]
     rollout = rollout_of(rng.integers(2, size=(6, 3, 2)), rng.integers(1, 6, (6, 3)), **fields)
     rollout, by_token = rollout.replace(truncated=rollout.lengths == 5), rng.normal(0, 0.5, shape).astype(np.float32)
     default = keyword_schema(make, ()).model_fields[option].default

@@ -35,10 +35,9 @@ def even(prompt, answer):
 
 
 @pytest.mark.parametrize("algorithm", [name for name in PUBLISHED if name not in (*OWN, "hcapo")])
-def test_every_other_recipe_takes_turns(tmp_path, algorithm):
-    assert (
-        rlx.results(rlx.train(algorithm, **SMALL | TURNS, reward=even, steps=1, out=tmp_path))["grad_norm"] > 0
-    ).all()
+def test_every_other_recipe_takes_turns(tmp_path, algorithm, needed_by):
+    run = rlx.train(algorithm, **SMALL | TURNS | needed_by(algorithm), reward=even, steps=1, out=tmp_path / "run")
+    assert (rlx.results(run)["grad_norm"] > 0).all()
 
 
 def metrics(run):
@@ -46,8 +45,8 @@ def metrics(run):
 
 
 @pytest.mark.parametrize(("algorithm", "options"), CASES, ids=[f"{Path(name).name}-{'-'.join(x)}" for name, x in CASES])
-def test_a_recipe_resumes_exactly_and_trains_alike_in_a_sweep(tmp_path, algorithm, options):
-    options = {**SMALL, **options, "reward": even}
+def test_a_recipe_resumes_exactly_and_trains_alike_in_a_sweep(tmp_path, algorithm, options, needed_by):
+    options = {**SMALL, **options, **needed_by(algorithm), "reward": even}
     for steps in (2, 4):
         resumed = rlx.train(algorithm, **options, steps=steps, out=tmp_path / "resumed", resume=True)
     unbroken = metrics(rlx.train(algorithm, **options, steps=4, out=tmp_path / "unbroken"))
