@@ -2,29 +2,31 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import importlib.metadata
 import json
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from etils import epath
 
-from rlx.api import layers, model_choice, prompt_records, resuming
+from rlx.api import forking, layers, model_choice, prompt_records, resuming
 from rlx.api.setup import find_schemas, set_up
 from rlx.config.schema import Values, parse, require_known
 from rlx.data.formats.memory import keep_rows
 from rlx.data.held_out import Past
 from rlx.errors import Interrupted, RunFailed, UserError
+from rlx.io import storage
 from rlx.io.console import Display
 from rlx.models.source import ModelSource
 from rlx.parallel import devices, hosts
 from rlx.parallel.memory import IN_TRAINING, explaining_out_of_memory
 from rlx.preference.refitting import RefittingLearner
-from rlx.runs import trackers
-from rlx.runs.checkpoints import Checkpoints
+from rlx.runs import forks, trackers
+from rlx.runs.checkpoints import Checkpoints, Damaged
 from rlx.runs.folder import CONFIG, METRICS, MODEL, PROMPTS, SUMMARY, RunFolder
 from rlx.runs.saved import run_options
 from rlx.runs.stored import copy_code, read_stored, storable, write_config
@@ -44,6 +46,7 @@ class Job:
     model: ModelSource | None
     may_resume: bool
     saved_step: int | None  # Of the latest checkpoint.
+    fork: forking.Fork | None = None  # Until `begin_fork` has given the run a checkpoint of its own.
 
 
 def prepare(
@@ -56,16 +59,25 @@ def prepare(
     shared: Shared,
 ) -> Job:
     """Set up a run, and check that it may start or resume in `folder`."""
+    forks.refuse_own_folder(options.get("fork"), folder)
     resuming.require_free(folder, resume)
-    values = layers.gather_options(algorithm, options, config, folder)
+    values = layers.gather_options(algorithm, options, config, folder, shared)
     require_known(values, *(schemas := find_schemas(algorithm, values)))
     saved_step = max(Checkpoints(folder).steps(), default=None)
     saved = None if saved_step is None else read_stored(folder.path / CONFIG)
+    origin = forks.open_origin(values["fork"]) if values.get("fork") and not saved else None
     if issubclass(schemas.method, ModelOptions):
         given, shape, resumed = model_choice.model_in(values), parse(schemas.model, values), folder if saved else None
-        step = values["checkpoint"] = model_choice.step_to_start_from(given, values, saved)
-        model = model_choice.open_for_run(given, shape, resumed, shared, step)
-        setup = set_up(algorithm, values, model, display, shared, _past(given, folder, resumed, display, shared))
+        if origin:
+            forking.require_same_model(origin, values)
+            resumed = origin.run.folder
+        step = model_choice.step_to_start_from(given, values, origin.run.options if origin else saved)
+        values["checkpoint"], model = step, model_choice.open_for_run(given, shape, resumed, shared, step)
+        build = functools.partial(set_up, algorithm, values, model, display, shared)
+        if origin:
+            setup = _with_parents_past(build, origin, display, shared)
+        else:
+            setup = build(_past(given, folder, resumed, display, shared))
         setup = model_choice.with_model(setup, given, model, shape, shared)
         if "data" in values and "reward" in setup.config.keys() - values.keys() and run_options(given).get("reward"):
             display.warn(f"the rewards of the model's task stay with it, so this run uses {setup.config['reward'][0]}")
@@ -81,7 +93,22 @@ def prepare(
         if started_from := folder.read_summary().get("model"):  # Those files may be gone by now.
             setup.facts["model"] = started_from
     trackers.require(setup.config["track"])
-    return Job(folder, setup, model, resume, saved_step)
+    if origin is None:
+        return Job(folder, setup, model, resume, saved_step)
+    if started_from := origin.run.summary.get("model"):
+        setup.facts["model"] = started_from
+    fork = forking.plan_fork(origin, algorithm, setup, schemas)
+    return Job(folder, dataclasses.replace(setup, warm_start=None), model, resume, None, fork)
+
+
+def _with_parents_past(build: Callable[[Past], Setup], origin: forks.Origin, display: Display, shared: Shared) -> Setup:
+    """Set up a fork, which holds out what its parent did and scores nothing that its parent trained on."""
+    record, data = prompt_records.stored_record(origin.run.folder), origin.run.summary["data"]
+    if record is None or data.get("held_out_in_train"):  # That rule would split the same rows in another way.
+        setup = build(record.past if record else Past(keeps_first_split=True))
+        if not forking.changed_data(data, setup.data):
+            return setup
+    return build(shared.once(_models_past, str(storage.absolute(origin.run.folder.path)), display))
 
 
 def _past(model: Any, folder: RunFolder, resumed: RunFolder | None, display: Display, shared: Shared) -> Past:
@@ -153,23 +180,54 @@ def write_options(job: Job) -> None:
         job.folder.write(MODEL, job.model.to_json())
 
 
+def begin_fork(job: Job, display: Display) -> Job:
+    """Give a fork its parent's logs and state, and return it as a run that resumes. Other jobs stay as they are."""
+    if (fork := job.fork) is None:
+        return job
+    try:
+        with explaining_out_of_memory(IN_TRAINING):
+            frozen, state = fork.read(display.progress)
+    except Damaged:
+        forks.open_origin(str(fork.origin))  # A parent that is still training may just have removed the step.
+        raise
+
+    def write() -> dict[str, Any]:
+        with contextlib.ExitStack() as held:
+            _claim(job, held, display)
+            try:
+                sources = forking.copy_rows(job.setup.config, job.folder)
+                write_options(_with_config(job, sources))
+                forks.copy_history(fork.origin, job.folder, job.setup.facts, fork.keeps_results)
+                Checkpoints(job.folder).save(fork.origin.step, frozen, state)  # Until now a kill starts it again.
+            except OSError as error:
+                raise RunFailed(f"could not write to {job.folder.path}: {error}") from error
+        return sources
+
+    begun = _with_config(job, hosts.on_writer(write))
+    return dataclasses.replace(begun, may_resume=True, saved_step=fork.origin.step, fork=None)
+
+
+def _with_config(job: Job, changes: Values) -> Job:
+    return dataclasses.replace(job, setup=dataclasses.replace(job.setup, config={**job.setup.config, **changes}))
+
+
+def _claim(job: Job, held: contextlib.ExitStack, display: Display) -> None:
+    """Lock the job's folder, and empty it unless it has a checkpoint."""
+    folder, first_step = job.folder, job.fork.origin.step if job.fork else 0
+    held.enter_context(folder.claim())
+    if (not job.may_resume and folder.is_taken()) or job.saved_step != max(Checkpoints(folder).steps(), default=None):
+        raise UserError(f"another process has just trained in {folder.path}")
+    if job.saved_step is None:
+        if any(row["step"] > first_step for row in folder.read_rows(METRICS)):  # Someone has removed the checkpoints.
+            display.warn(f"there is no checkpoint, so the run starts again. Its results are in {folder.set_aside()}")
+        folder.clear()
+
+
 @contextlib.contextmanager
 def _opened(job: Job, learner: Learner, display: Display, group: str | None) -> Iterator[Member]:
     folder, config, checkpoints = job.folder, job.setup.config, Checkpoints(job.folder)
-
-    def claim() -> None:
-        held.enter_context(folder.claim())
-        if (not job.may_resume and folder.is_taken()) or job.saved_step != max(checkpoints.steps(), default=None):
-            raise UserError(f"another process has just trained in {folder.path}")
-        if job.saved_step is None:
-            if folder.read_rows(METRICS):  # Someone has removed the checkpoints.
-                display.warn(
-                    f"there is no checkpoint, so the run starts again. Its results are in {folder.set_aside()}"
-                )
-            folder.clear()
-
     with contextlib.ExitStack() as held:
-        hosts.on_writer(claim)
+        hosts.on_writer(lambda: _claim(job, held, display))
         names = config["track"] if hosts.is_writer() else []
         try:
             restored = restore_latest(folder, learner, display)  # Before anything is written or cut back.

@@ -10,7 +10,14 @@ from pydantic.fields import FieldInfo
 from rlx.api import provenance, resuming
 from rlx.api.catalog import ALGORITHMS, own_task, task_schema, task_spec
 from rlx.api.model_choice import model_in, model_schema
-from rlx.api.setup import TrainOptions, algorithm_factory, find_method
+from rlx.api.setup import (
+    TrainOptions,
+    algorithm_defaults,
+    algorithm_factory,
+    build_algorithm,
+    find_method,
+    find_schemas,
+)
 from rlx.config import user_code
 from rlx.config.schema import Options, Values, as_list, following, keyword_schema, merged, parse_one
 from rlx.data.sources import DATA_OPTIONS
@@ -20,9 +27,11 @@ from rlx.rewards.options import CompositionOptions
 from rlx.rollout.problem import ScoringOptions
 from rlx.runs.checkpoints import Checkpoints
 from rlx.runs.folder import CONFIG, RunFolder
+from rlx.runs.forks import is_same_fork, open_origin
 from rlx.runs.saved import run_options
 from rlx.runs.stored import is_resolved, read_given, read_stored
-from rlx.training.options import ModelOptions
+from rlx.training.method import Shared
+from rlx.training.options import ADAMW_OPTIONS, ModelOptions
 
 Fields = Mapping[str, FieldInfo]
 
@@ -101,10 +110,48 @@ def inherit_problem(run: Values, given: Values, schema: type[Options]) -> dict[s
     return {name: value for name, value in values.items() if name in names or name in given}
 
 
+def inherit_for_fork(algorithm: Any, parent: Values, given: Values, shared: Shared) -> dict[str, Any]:
+    """Put `given` over a parent's options, less those that followed from something that the fork changes."""
+    run = {name: value for name, value in parent.items() if name != "algorithm"}
+    for name in (given.keys() & run.keys()) - {"task", "env"}:
+        if user_code.is_same(provenance.recorded(name, given[name]), run[name]):
+            run[name] = given[name]  # An object or a relative path that is given again is no change.
+    stale = {*(ADAMW_OPTIONS if "optimizer" in given else ())}
+    stale |= {"schedule_steps"} if given.get("lr_schedule") == "constant" else set()
+    own = own_options(algorithm)
+    if not user_code.is_same(user_code.recorded(algorithm, ALGORITHMS), parent["algorithm"]):
+        # What the parent's user chose stays. Where its defaults cannot be told, the algorithm's options all go.
+        defaults = algorithm_defaults(parent, shared)
+        by_algorithm = {*own, "minibatches", "epochs"}
+        if defaults:
+            new_defaults = getattr(build_algorithm(algorithm, given), "defaults", None) or {}
+            by_algorithm |= {"lr", "max_new_tokens", *new_defaults}
+            by_algorithm = {name for name in by_algorithm - {"steps"} if defaults.get(name) == run.get(name)}
+        kept = repeat({name: x for name, x in run.items() if name not in by_algorithm | stale}, given, own)
+        needs = getattr(build_algorithm(algorithm, kept), "needs", ())
+        known = {name for schema in find_schemas(algorithm, kept) for name in schema.model_fields}
+        known -= {name for name, need in (("teacher", "teacher"), ("step_reward", "step rewards")) if need not in needs}
+        return {name: x for name, x in kept.items() if name in known or name in given}
+    return repeat({name: value for name, value in run.items() if name not in stale}, given, own)
+
+
+def _require_family(algorithm: Any, parent: Values) -> None:
+    families = {"env": "a control algorithm", "skip_bad_rows": "a supervised method", "group_size": "online RL"}
+    fields = find_method(algorithm).options.model_fields
+    was, now = (next((text for name, text in families.items() if name in each), "unknown") for each in (parent, fields))
+    if was != now:
+        way_on = "" if "env" in (*parent, *fields) else ". To start from its weights, give it as --model"
+        raise UserError(f"--fork: the parent's method is {was}, and the fork's would be {now}{way_on}")
+
+
 def gather_options(
-    algorithm: Any, options: Values, config: epath.PathLike | None = None, folder: RunFolder | None = None
+    algorithm: Any,
+    options: Values,
+    config: epath.PathLike | None = None,
+    folder: RunFolder | None = None,
+    shared: Shared | None = None,
 ) -> dict[str, Any]:
-    """Put `options` over the config file's, over those in a folder to resume, over the problem of a run as model."""
+    """Put `options` over the config file's, over those in a folder to resume, over those of a parent or a model."""
     name, own = user_code.recorded(algorithm, ALGORITHMS), own_options(algorithm)
     # Only now, since a run may use the files that the user has named.
     saved = read_stored(folder.path / CONFIG) if folder and folder.has(CONFIG) else {}
@@ -116,7 +163,16 @@ def gather_options(
     earlier = {key: value for key, value in saved.items() if key != "algorithm"}
     if saved and folder and Checkpoints(folder).steps():
         resuming.require_same_code(folder, saved, name, given)
+        if "fork" in given and is_same_fork(given["fork"], saved.get("fork")):
+            given["fork"] = saved["fork"]
         return override(earlier, given)
+    if fork := given.get("fork", earlier.get("fork")):
+        origin = open_origin(fork)
+        _require_family(algorithm, origin.run.options)
+        given["fork"] = str(origin)
+        if not (is_resolved(from_file) or earlier.get("fork")):  # Those have every option, and so can unset one.
+            return inherit_for_fork(algorithm, origin.run.options, given, shared or Shared())
+        return repeat(earlier, given, own) if earlier.get("fork") else given
     if saved or is_resolved(from_file) or not issubclass(schema, ModelOptions):
         return repeat(earlier, given, own)
     values = inherit_problem(run_options(model_in(given)), given, schema)

@@ -24,7 +24,6 @@ from rlx.models.architecture import SIZES
 from rlx.models.lora import LoraOptions
 from rlx.models.own import is_model_file
 from rlx.online.curriculum import CURRICULA
-from rlx.online.off_policy import OffPolicyOptions
 from rlx.rewards.built_in import REWARDS, WITH_ARGUMENT, split_argument
 from rlx.rollout.problem import EpisodeOptions
 from rlx.runs.saved import open_run
@@ -38,10 +37,8 @@ _PATHS = ("model", "teacher", "data", "test_data", "principles")
 _WARM_START_INPUTS = ["model", "task", "seed", "warm_start_steps", "warm_start_lr", "gradient_checkpointing"]
 _WARM_START_INPUTS += ["max_new_tokens", "max_prompt_tokens", *LoraOptions.model_fields, *FormatOptions.model_fields]
 _WARM_START_INPUTS += [*EpisodeOptions.model_fields]
-# The first release did not have these, so in its runs they have their defaults.
-LATER_OPTIONS: tuple[str, ...] = ("chat_template_kwargs", "tools", "environment_factory", "max_tool_calling_iterations")
-_WARM_START_INPUTS += LATER_OPTIONS[1:]
-LATER_OPTIONS += ("curriculum", "teacher", *OffPolicyOptions.model_fields)
+# Hashed only where they are set, so that the first release's warm starts keep their names.
+_WARM_START_EXTRAS = ("chat_template_kwargs", "tools", "environment_factory", "max_tool_calling_iterations")
 
 
 def as_config(options: Values, task: Task | None) -> dict[str, Any]:
@@ -138,9 +135,8 @@ def _reward_hash(spec: Any, known: Mapping[str, Any], built_in: Mapping[str, Any
 
 def warm_start_name(config: Mapping[str, Any], facts: Mapping[str, Any], task: Task | None, keywords: Options) -> str:
     """Hash all that the weights after the warm start depend on."""
-    options = {name: config.get(name) for name in _WARM_START_INPUTS} | plain_values(keywords)
-    # Left out where unset, so that the first release's warm starts keep their names.
-    options = {name: x for name, x in options.items() if x is not None or name not in LATER_OPTIONS}
+    options = {name: config.get(name) for name in (*_WARM_START_INPUTS, *_WARM_START_EXTRAS)} | plain_values(keywords)
+    options = {name: x for name, x in options.items() if x is not None or name not in _WARM_START_EXTRAS}
     code = {"task": facts["user_code"].get("task"), "rows": facts["data"]["train"]["hash"]}
     if task and code["task"]:  # Its keywords may be objects, which `plain_values` leaves out.
         code["demonstrations"] = code_hash(task.demonstrate, {})

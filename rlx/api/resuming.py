@@ -12,9 +12,9 @@ from rlx.errors import UserError
 from rlx.io.credentials import WITHHELD, scrubbed
 from rlx.runs.folder import MODEL, RunFolder
 from rlx.runs.stored import changed_files, is_resolved
+from rlx.training.method import RunOptions
 
-_MAY_CHANGE = {name for name, field in TrainOptions.model_fields.items() if MAY_CHANGE in field.metadata}
-_LATER_DEFAULTS = {name: TrainOptions.model_fields[name].default for name in provenance.LATER_OPTIONS}
+MAY_CHANGE_OPTIONS = {name for name, field in TrainOptions.model_fields.items() if MAY_CHANGE in field.metadata}
 
 
 def require_free(folder: RunFolder, resume: bool) -> None:
@@ -35,17 +35,19 @@ def require_same_code(folder: RunFolder, saved: Mapping[str, Any], algorithm: st
     require_same_options(folder, saved, named)
 
 
-def require_same_options(folder: RunFolder, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    saved, now = scrubbed(_LATER_DEFAULTS | dict(saved)), scrubbed(dict(now))
-    changes = [
-        f"{name if name == 'algorithm' else flag(name)} was {saved[name]!r} and is now {value!r}"
+def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    """Describe each option that differs from a stored run's. One that its release lacked had its default there."""
+    fields = (RunOptions if "env" in saved else TrainOptions).model_fields
+    saved, now = scrubbed({name: field.default for name, field in fields.items()} | dict(saved)), scrubbed(dict(now))
+    return {
+        name: f"{name if name == 'algorithm' else flag(name)} was {saved[name]!r} and is now {value!r}"
         for name, value in now.items()
-        if name in saved
-        and name not in _MAY_CHANGE
-        and WITHHELD not in (value, saved[name])
-        and not user_code.is_same(value, saved[name])
-    ]
-    if changes:
+        if name in saved and WITHHELD not in (value, saved[name]) and not user_code.is_same(value, saved[name])
+    }
+
+
+def require_same_options(folder: RunFolder, saved: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    if changes := [text for name, text in differences(saved, now).items() if name not in MAY_CHANGE_OPTIONS]:
         raise _refusal(folder, "; ".join(changes))
 
 
@@ -78,5 +80,5 @@ def require_same_inputs(folder: RunFolder, facts: Mapping[str, Any]) -> None:
 
 
 def _refusal(folder: RunFolder, reason: str) -> UserError:
-    way_on = ". To train on from its weights in a new run, give it as --model" if folder.has(MODEL) else ""
-    return UserError(f"cannot resume {folder.path}: {reason}{way_on}")
+    or_model = ", or for its weights alone as --model" if folder.has(MODEL) else ""
+    return UserError(f"cannot resume {folder.path}: {reason}. To go on in a new run, give it as --fork{or_model}")

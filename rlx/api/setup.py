@@ -1,6 +1,8 @@
 """Set up a run of any method: parse its options, fill in their defaults, build it, and record what was built."""
 
+import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -82,6 +84,33 @@ def takes_rows(algorithm: Any) -> bool:
 def algorithm_factory(algorithm: Any) -> Callable[..., Any]:
     """Find the function or class whose keywords are the algorithm's options."""
     return find_factory(algorithm, "algorithm", ALGORITHMS, find_method(algorithm).base)
+
+
+def build_algorithm(algorithm: Any, values: Values) -> Any:
+    """Build an earlier run's algorithm, or return None if its code is gone, not trusted, or takes other options."""
+    with contextlib.suppress(UserError):
+        factory = algorithm_factory(algorithm)
+        return call_factory(factory, parse(keyword_schema(factory, ()), values), find_method(algorithm).base)
+    return None
+
+
+def algorithm_defaults(run: Values, shared: Shared) -> dict[str, Any]:
+    """Work out the options that a stored run would have had from its algorithm and task. Empty if they are gone."""
+    with contextlib.suppress(UserError):
+        schemas, suited = find_schemas(algorithm := run["algorithm"], run), {}
+        if "env" in run:
+            suited = user_code.find(algorithm, "algorithm", ALGORITHMS).suited_to.get(run["env"], {})
+        elif run.get("task"):
+            task = shared.once(make_task, run["task"], parse(schemas.problem, run))
+            suited = _task_defaults(task, algorithm, schemas)
+        built, usual = build_algorithm(algorithm, suited), dict[str, Any]()
+        if isinstance(built, Recipe):
+            usual = {"minibatches": 1, "epochs": 1, **(built.defaults or {}), **suited}
+            usual["minibatches"] = math.gcd(usual["minibatches"], run["prompts_per_step"])
+        elif run.get("lr") in getattr(built, "rates", ()):
+            usual = {"lr": run["lr"]}
+        return usual | plain_values(parse(schemas.algorithm, suited))
+    return {}
 
 
 class Schemas(NamedTuple):

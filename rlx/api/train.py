@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import math
 import secrets
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from rlx.data.formats.memory import holding_rows
 from rlx.data.sources import with_sources
 from rlx.errors import RunFailed, UserError
 from rlx.io import storage
-from rlx.io.console import Display, plain_console
+from rlx.io.console import Display, plain_console, printable
 from rlx.parallel import devices, hosts
 from rlx.parallel.memory import IN_TRAINING, in_gib
 from rlx.runs.folder import CURVES, RunFolder, WatchedFolder
@@ -63,6 +64,7 @@ def train(
             ends the run there, with an evaluation and a checkpoint. The run does not store them.
         options: those of `rlx train --help`, with underscores. `task`, `reward` and `optimizer` take objects,
             and `data`, `eval_data` and `test_data` take a list of dicts, a DataFrame or a Dataset.
+            `fork` takes RUN@STEP, a path or a Run.
     """
     if resume and out is None:
         raise UserError("--resume needs --out, the folder of the run to carry on")
@@ -80,12 +82,16 @@ def train(
         job = hosts.on_each(lambda: jobs.prepare(algorithm, given, config, folder, resume, display, Shared()))
         jobs.require_agreement(job)
         warn_of_memory(job.setup, display)
+        notes = job.fork.notes if job.fork else []
         if dry_run:
-            report_dry_run(job.setup)
+            report_dry_run(job.setup, notes)
             return Run(folder.path, {})
         device = jax.devices()[0].device_kind
         subject = job.setup.config.get("model") or job.setup.config["algorithm"]
         display.note(f"training {subject} on {devices.count()} x {device}, into {folder.path}")
+        for note in notes:
+            display.note(note)
+        job = jobs.begin_fork(job, display)
         (member,) = jobs.run_together([job], job.setup.learner, display, callbacks, profile=profile)
         hosts.exchange(None)  # The writer has finished.
         if member.failure:
@@ -100,10 +106,10 @@ def unused_path(name: str) -> str:
     return f"{stem}-{secrets.token_hex(2)}"  # Jobs of an array may start in the same second.
 
 
-def report_dry_run(setup: Setup) -> None:
+def report_dry_run(setup: Setup, notes: Sequence[str] = ()) -> None:
     """Print what a run would start with, and raise as it would if a reward fails on the first rows."""
     console = plain_console(stderr=False)
-    for part in (*setup.preview(), _memory(setup)):
+    for part in (*setup.preview(), *map(printable, notes), _memory(setup)):
         console.print(part, "", sep="\n", soft_wrap=isinstance(part, str))
     console.print("Nothing was trained or written.")
 

@@ -11,6 +11,7 @@ from rlx.api.setup import TrainOptions
 from rlx.cli.flags import Parser
 from rlx.cli.train import add_training_options
 from rlx.errors import UserError
+from rlx.runs.forks import has_origin
 from rlx.sweeps.points import SweepOptions, default_name, underscored
 from rlx.sweeps.sweep import sweep
 
@@ -47,7 +48,9 @@ def _add_keyword_flags(parser: Parser, arguments: list[str]) -> None:
     """Add the flags of the first arm. A saved sweep or a file may bring others, which the API checks by name."""
     if arguments and not arguments[0].startswith("-"):
         algorithm = arguments[0].rpartition("=")[2]
-        given = Parser.peek(arguments, "task", "data", "model", "env")
+        given = Parser.peek(arguments, "task", "data", "model", "env", "fork")
+        if "fork" in given and "--resume" in arguments and not has_origin(given["fork"]):
+            del given["fork"]
         add_training_options(parser, algorithm, layers.gather_options(algorithm, given))
     else:
         parser.add_options("training", TrainOptions)

@@ -36,7 +36,7 @@ def train_command(arguments: list[str]) -> None:
         parser.add_options("training", TrainOptions, "These are for online RL. `rlx train ALGO --help` has ALGO's.")
         parser.add_options("model", ShapeOptions)
     else:
-        algorithm, early = arguments[0], Parser.peek(arguments, "task", "data", "model", "env", "config", "out")
+        algorithm, early = arguments[0], Parser.peek(arguments, "task", "data", "model", "env", "fork", "config", "out")
         folder = RunFolder(early.pop("out", ""))
         values = layers.gather_options(
             algorithm, early, early.pop("config", None), folder if "--resume" in arguments else None

@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rlx.control import forking
 from rlx.control.algorithm import Algorithm, Metrics, State
 from rlx.control.world import World, strongly_typed
 from rlx.parallel import devices
 from rlx.parallel.members import repeat
 from rlx.runs.record import Evaluation
 from rlx.statistics import standard_error
+from rlx.training.forking import Carried, Parent
 from rlx.training.learner import Report
 
 _MAX_STEPS_PER_CALL = 256
@@ -76,6 +78,9 @@ class ControlLearner:
 
     def shapes(self) -> tuple[Any, State]:
         return jax.eval_shape(self.program.start_one, self.algorithms[0], self.given[0], jax.random.PRNGKey(0))
+
+    def fork(self, parent: Parent) -> Carried:
+        return forking.carry(self, parent)
 
     def advance(self, frozen: Any, state: State, steps: int, members: Sequence[int]) -> tuple[State, Metrics]:
         steps = min(steps, _MAX_STEPS_PER_CALL)

@@ -10,6 +10,7 @@ import numpy as np
 
 from rlx.data.prompts import PromptSet
 from rlx.models.network import Params, Weights
+from rlx.online import forking
 from rlx.online.collector import Collected, Collector
 from rlx.online.curriculum import Curriculum, Tally
 from rlx.online.sampled import StepRollout
@@ -25,6 +26,7 @@ from rlx.rollout.results import optimised_result
 from rlx.runs.record import Evaluation
 from rlx.supervised.learner import Frozen, ModelLearner
 from rlx.tasks.environment import Episode
+from rlx.training.forking import Carried, Parent
 from rlx.training.learner import Report
 
 
@@ -79,15 +81,26 @@ class OnlineLearner(ModelLearner):
         return self.step.updater.network.weight_shapes
 
     def init(self, report: Report) -> tuple[Frozen, State]:
+        frozen, state = self.first_state(report)
+        return frozen, self.before_training(frozen, state, report)
+
+    def first_state(self, report: Report) -> tuple[Frozen, State]:
         keys = np.stack([jax.random.PRNGKey(seed) for seed in self.seeds])
         frozen, params = self.place_weights(make(report) for make in self.first_weights)
         if self.read_teacher is not None:
             frozen["teacher"] = devices.place(devices.stack_members([self.read_teacher()]))
         state = self.step.start(self.stacked_settings, params, keys)
-        for part in self.settings[0].recipe.parts:
-            state = part.before_training(self, frozen, state, report)
         self._underway.clear()
         return frozen, state._replace(tallies=devices.stack_members([self._first_tallies] * len(self.seeds)))
+
+    def before_training(self, frozen: Frozen, state: State, report: Report) -> State:
+        tallies, state = state.tallies, state._replace(tallies=None)  # They stay on the host.
+        for part in self.settings[0].recipe.parts:
+            state = part.before_training(self, frozen, state, report)
+        return state._replace(tallies=tallies)
+
+    def fork(self, parent: Parent) -> Carried:
+        return forking.carry(self, parent)
 
     def shapes(self) -> tuple[Frozen, State]:
         frozen, teacher = self.frozen_weights(self.weight_shapes), self.step.updater.teacher

@@ -136,7 +136,7 @@ def read_series(run: Entry, metric: str, x: str = "step", window: int = 1) -> Se
     """Return a run's finite values of a metric, each the mean of `window` steps."""
     found = {row["step"]: row.get(metric) for row in run.rows}
     if metric.startswith(HELD_OUT):
-        for end, step in (("start", 0), ("final", run.summary.get("steps"))):
+        for end, step in (("start", run.summary.get("start_step", 0)), ("final", run.summary.get("steps"))):
             if run.summary.get(end):
                 found[step] = run.summary[end].get(metric.removeprefix(HELD_OUT))
     return smoothed(found, window, lambda steps: steps if x == "step" else _spent(run, x, steps))

@@ -87,8 +87,8 @@ class RefittingLearner(OnlineLearner):
 
     looks_ahead = False  # The next step may have another reward model.
 
-    def init(self, report: Report) -> tuple[Frozen, State]:
-        frozen, state = super().init(report)
+    def first_state(self, report: Report) -> tuple[Frozen, State]:
+        frozen, state = super().first_state(report)
         return frozen, state._replace(refitted=devices.place(devices.stack_members([self._first] * len(self.seeds))))
 
     def shapes(self) -> tuple[Frozen, State]:

@@ -24,7 +24,7 @@ from rlx.io import storage
 from rlx.parallel.devices import PyTree
 from rlx.runs.folder import CHECKPOINTS, METRICS, ROLLOUTS, SAMPLES, RunFolder
 
-_FROZEN = "frozen"
+FROZEN = "frozen"
 _MARKER = "_CHECKPOINT_METADATA"  # One of Orbax's own files, so that a folder may move between disk and bucket.
 _DRAFT = ".draft"
 
@@ -52,20 +52,25 @@ class Checkpoints:
         for name in filter(self._folder.has, (METRICS, SAMPLES, ROLLOUTS)):
             storage.sync(self._folder.path / name)
         if jax.tree.leaves(frozen):
-            self._write(_FROZEN, frozen)
+            self._write(FROZEN, frozen)
         self._write(str(step), state)
 
     def restore(self, step: int, frozen: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
         """Read the frozen tree and the state, given the shapes of both."""
         if jax.tree.leaves(frozen):
-            frozen = read_tree(self._path / _FROZEN, frozen)
+            frozen = read_tree(self._path / FROZEN, frozen)
         return frozen, read_tree(self._path / str(step), state)
 
     def restore_params(self, step: int, shapes: PyTree) -> PyTree:
         return read_tree(self._path / str(step), {"params": shapes})["params"]
 
     def restore_frozen(self, name: str, shapes: PyTree) -> PyTree:
-        return read_tree(self._path / _FROZEN, {name: shapes})[name]
+        return read_tree(self._path / FROZEN, {name: shapes})[name]
+
+    def shapes(self, step: int) -> dict[str, tuple[int, ...]]:
+        """Name every array of a step with its shape. The names of those that are frozen begin with `frozen.`."""
+        frozen = _read_shapes(self._path / FROZEN) if has_tree(self._path / FROZEN) else {}
+        return _read_shapes(self._path / str(step)) | {f"{FROZEN}.{name}": x for name, x in frozen.items()}
 
     def identity(self, step: int) -> str | None:
         """Return a hash that tells this save from any other, or None if it is gone. The marker holds its time."""
@@ -106,7 +111,7 @@ def write_tree(path: epath.PathLike, tree: PyTree) -> None:
     path = storage.absolute(path)
     try:
         with _draft_folder(path) as draft:
-            _checkpointer().save(draft, _by_path(tree))
+            _checkpointer().save(draft, by_path(tree))
             if not has_tree(path):
                 _publish(draft, path)
     except Exception as error:  # Orbax passes on errors of many kinds from the layers below it.
@@ -117,22 +122,33 @@ def read_tree(path: epath.PathLike, shapes: PyTree) -> PyTree:
     """Read the leaves that `shapes` names, as NumPy arrays."""
     import orbax.checkpoint as ocp
 
-    path, wanted = storage.absolute(path), _by_path(shapes)
+    path, wanted = storage.absolute(path), by_path(shapes)
     as_numpy = dict.fromkeys(wanted, ocp.RestoreArgs(restore_type=np.ndarray))
+    with _reading(path) as local:
+        arguments = ocp.args.PyTreeRestore(wanted, restore_args=as_numpy, partial_restore=True)
+        found = _checkpointer().restore(local, args=arguments)
+        if missing := [name for name in wanted if isinstance(found[name], jax.ShapeDtypeStruct)]:
+            raise LookupError(f"{missing[0]} is missing")
+        leaves = [np.asarray(found[name], x.dtype).reshape(x.shape) for name, x in wanted.items()]
+    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+
+
+def _read_shapes(path: epath.Path) -> dict[str, tuple[int, ...]]:
+    with _reading(path) as local:
+        return {name: tuple(x.shape) for name, x in _checkpointer().metadata(local).item_metadata.tree.items()}
+
+
+@contextlib.contextmanager
+def _reading(path: epath.Path) -> Iterator[epath.Path]:
     if not has_tree(path):
         raise Damaged(f"the checkpoint {path} is damaged: {_MARKER} is missing")
     with _on_disk(path) as local:
         try:
-            arguments = ocp.args.PyTreeRestore(wanted, restore_args=as_numpy, partial_restore=True)
-            found = _checkpointer().restore(local, args=arguments)
-            if missing := [name for name in wanted if isinstance(found[name], jax.ShapeDtypeStruct)]:
-                raise LookupError(f"{missing[0]} is missing")
-            leaves = [np.asarray(found[name], x.dtype).reshape(x.shape) for name, x in wanted.items()]
+            yield local
         except MemoryError:
             raise
         except Exception as error:
             raise Damaged(f"the checkpoint {path} is damaged: {_reason(error)}") from error
-    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 
 def _reason(error: BaseException) -> str:
@@ -182,7 +198,7 @@ def _on_disk(path: epath.Path) -> Iterator[epath.Path]:
         yield storage.absolute(folder)
 
 
-def _by_path(tree: PyTree) -> dict[str, Any]:
+def by_path(tree: PyTree) -> dict[str, Any]:
     """Flatten a tree to names such as `params.embed.embedding`, so that the format depends on no Python class."""
     return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(tree)}
 

@@ -50,7 +50,7 @@ class Record:
             # Steps after the checkpoint will be taken again, and must be logged once.
             self.rows = [row for row in folder.read_rows(METRICS) if row["step"] <= resumed_step]
             self.samples = [row for row in folder.read_rows(SAMPLES) if row["step"] <= resumed_step]
-            self.summary["start"] = earlier["start"]
+            self.summary |= {name: earlier[name] for name in ("start", "start_step") if name in earlier}
         folder.write_rows(METRICS, self.rows)
         folder.write_rows(SAMPLES, self.samples)
         self._written = len(self.rows)
@@ -58,7 +58,7 @@ class Record:
         # The evaluation with which an earlier command ended may be in no row.
         best = dict(earlier.get("best") or {})
         self._earlier_best = {best.pop("step"): best} if best and best["step"] <= self._resumed_step else {}
-        self._evaluated = {0: self.summary["start"]} if self.summary["start"] else {}
+        self._evaluated = {earlier.get("start_step", 0): self.summary["start"]} if self.summary["start"] else {}
         for row in self.rows:
             if f"eval/{score}" in row:
                 results = {k.removeprefix("eval/"): v for k, v in row.items() if k.startswith("eval/")}
@@ -93,11 +93,12 @@ class Record:
             self._folder.append_rows(SAMPLES, samples)
         named = {f"eval/{name}": value for name, value in evaluation.results.items()}
         self._track({"step": step, **named, "samples": samples, "rollouts": [x for x in rollouts if x["step"] == step]})
+        if step == 0 or self.summary["start"] is None:  # A fork may measure other things than its parent did.
+            self.summary |= {"start": evaluation.results, **({"start_step": step} if step else {})}
+            scheduled = True
         if scheduled:
             self._evaluated[step] = evaluation.results
-        if step == 0:
-            self.summary["start"] = evaluation.results
-        elif scheduled:
+        if scheduled and step:
             if not self.rows or self.rows[-1]["step"] != step:  # The file was cut short.
                 self.rows.append({"step": step})
             self.rows[-1] |= named

@@ -122,6 +122,8 @@ def reopened(value: Any, file: epath.Path) -> Any:
             return [walk(x, key) for x in item]
         if parts := _code_in(key, item):
             return code(*parts)
+        if key == "fork" and (origin := re.fullmatch(r"(/.*)(@\d+)", str(item))):
+            return moved(origin[1]) + origin[2]
         found = _PATH.fullmatch(item) if isinstance(item, str) and key in _PATHS else None
         return (found[1] or "") + moved(found[2]) if found else item
 

@@ -50,7 +50,8 @@ def open_trackers(
 
 
 def _history(folder: RunFolder, resumed_step: int) -> list[Row]:
-    start = {f"eval/{name}": value for name, value in (folder.read_summary()["start"] or {}).items()}
+    summary = folder.read_summary()
+    start = {f"eval/{name}": x for name, x in (summary["start"] or {}).items() if not summary.get("start_step")}
     rows = [{"step": 0, **start}, *folder.read_rows(METRICS)]
     tables: dict[int, Row] = {row["step"]: {"samples": [], "rollouts": []} for row in folder.read_rows(SAMPLES)}
     for name, file in (("samples", SAMPLES), ("rollouts", ROLLOUTS)):

@@ -17,6 +17,7 @@ from rlx.supervised.batches import Examples, stack_batches, step_batch
 from rlx.supervised.evaluation import HeldOut
 from rlx.supervised.fitting import FitSettings, FitState, Fitter
 from rlx.supervised.objective import Objective
+from rlx.training.forking import NEW_OPTIMIZER, NEW_REFERENCE, Carried, Parent, as_parts, from_parts
 from rlx.training.learner import Report
 
 Frozen = dict[str, Params]  # The "base" of a LoRA adapter, and a "reference" that never changes.
@@ -101,6 +102,22 @@ class FitLearner(ModelLearner):
         first = self._with_head(self.weight_shapes)
         state = jax.eval_shape(self.fitter.start_one, self.settings[0], first.params)
         return self.frozen_weights(first), state._replace(**self._memory_shapes)
+
+    def fork(self, parent: Parent) -> Carried:
+        like = self.shapes()
+        shapes, memory = as_parts(*like), self._memory_shapes
+        fresh = parent.missing(shapes) | (parent.changed & {"optimizer"})
+        fresh |= set(memory if parent.changed else ())  # The reference's outputs are worked out again as needed.
+
+        def read(report: Report) -> tuple[Frozen, FitState]:
+            parts = parent.read({name: x for name, x in shapes.items() if name not in fresh})
+            first = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), memory) | {"frozen.reference": parts["params"]}
+            if "optimizer" in fresh:
+                first["optimizer"] = jax.device_get(self.settings[0].optimizer.init(parts["params"]))
+            return from_parts(first | parts, *like)
+
+        notes = {"optimizer": NEW_OPTIMIZER, "frozen.reference": NEW_REFERENCE.format(step=parent.step)}
+        return Carried([text for name, text in notes.items() if name in fresh], read)
 
     def advance(
         self, frozen: Frozen, state: FitState, steps: int, members: Sequence[int]

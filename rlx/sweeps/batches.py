@@ -9,7 +9,7 @@ import jax
 from etils import epath
 
 from rlx.api import resuming
-from rlx.api.jobs import Job, run_together, write_options
+from rlx.api.jobs import Job, begin_fork, run_together, write_options
 from rlx.errors import Diverged
 from rlx.io.console import Display
 from rlx.parallel import devices
@@ -55,6 +55,10 @@ def train_all(
     display: Display,
     callbacks: Sequence[Callback] = (),
 ) -> None:
+    # All at once, since a parent that is still training removes its older checkpoints.
+    for note in dict.fromkeys(note for job in jobs if job.fork for note in job.fork.notes[1:]):
+        display.note(note)
+    jobs = [begin_fork(job, display) for job in jobs]
     warm_starts, reasons = needing_warm_starts(jobs, sweep), {}
     for number, job in enumerate(warm_starts, 1):
         display.note(f"warm start {number} of {len(warm_starts)}")
@@ -76,7 +80,7 @@ def plan_batches(jobs: Sequence[Job], runs_per_batch: int | None) -> list[list[R
     """Return a list of batches for each compiled step."""
     by_program: dict[Hashable, list[Job]] = {}
     for job in jobs:
-        by_program.setdefault((job.setup.program, job.saved_step is None), []).append(job)
+        by_program.setdefault((job.setup.program, job.saved_step is None and not job.fork), []).append(job)
     programs = []
     for alike in by_program.values():
         size = _batch_size(len(alike), _runs_per_device(alike[0]), runs_per_batch)

@@ -13,15 +13,16 @@ import numpy as np
 
 from rlx.api import layers, provenance
 from rlx.api.catalog import ALGORITHMS
-from rlx.api.setup import TrainOptions, find_schemas
+from rlx.api.setup import Schemas, TrainOptions, find_schemas
 from rlx.config import user_code
 from rlx.config.schema import Count, Options, Size, Text, flag, merged, parse_one
 from rlx.errors import UserError, suggestion
 from rlx.io.credentials import holds_credential
 from rlx.runs.checkpoints import Checkpoints
 from rlx.runs.folder import CONFIG, RunFolder
+from rlx.runs.forks import has_origin
 from rlx.runs.stored import read_stored
-from rlx.runs.sweep_index import option_text
+from rlx.runs.sweep_index import SWEEP, option_text, read_index
 from rlx.training.method import RunOptions
 
 MAX_RUNS = 10_000
@@ -109,13 +110,16 @@ def underscored(options: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def expand_points(
-    arms: Mapping[str, Mapping[str, Any]], sweep: SweepOptions, options: Mapping[str, Any]
+    arms: Mapping[str, Mapping[str, Any]],
+    sweep: SweepOptions,
+    options: Mapping[str, Any],
+    folder: RunFolder | None = None,
 ) -> list[Point]:
     """List every arm's points. An arm's own grid and ranges add to the sweep's, and replace them option by option."""
     points = []
     for name, arm in arms.items():
         try:
-            points += _points_of_arm(name, arm, sweep, options)
+            points += _points_of_arm(name, arm, sweep, options, folder)
         except UserError as error:
             raise UserError(f"in the arm {name}: {error}" if len(arms) > 1 else str(error)) from error
     return points
@@ -123,7 +127,7 @@ def expand_points(
 
 def with_earlier_defaults(points: Sequence[Point], sweep: RunFolder, seed: int) -> list[Point]:
     """Give runs that join a sweep the defaults that its earlier runs had, whichever release made those."""
-    training_options = TrainOptions.model_fields.keys() - {"task", "data", "model", "checkpoint"}
+    training_options = TrainOptions.model_fields.keys() - {"task", "data", "model", "checkpoint", "fork"}
     keys = [
         str([x.arm, {name: value for name, value in x.recorded.items() if name not in training_options}])
         for x in points
@@ -144,7 +148,20 @@ def with_earlier_defaults(points: Sequence[Point], sweep: RunFolder, seed: int) 
     return [pinned(point, earlier.get(key, {})) for point, key in zip(points, keys, strict=True)]
 
 
-def _points_of_arm(name: str, arm: Mapping[str, Any], sweep: SweepOptions, options: Mapping[str, Any]) -> list[Point]:
+def _schemas(arm: str, algorithm: Any, options: Mapping[str, Any], sweep: RunFolder | None) -> Schemas:
+    """Find which options a point has. Where a fork's parent is gone, a run that the arm has begun stands for it."""
+    names = ("task", "data", "model", "env")
+    problem = {name: options[name] for name in (*names, "fork") if name in options}
+    if "fork" in problem and sweep and sweep.has(SWEEP) and not has_origin(problem["fork"]):
+        for run in (x.folder for x in read_index(sweep.path).entries if x.arm == arm and x.folder.has(CONFIG)):
+            stored = read_stored(run.path / CONFIG)
+            return find_schemas(algorithm, layers.override({name: stored.get(name) for name in names}, problem))
+    return find_schemas(algorithm, layers.gather_options(algorithm, problem))
+
+
+def _points_of_arm(
+    name: str, arm: Mapping[str, Any], sweep: SweepOptions, options: Mapping[str, Any], folder: RunFolder | None
+) -> list[Point]:
     own = {key: value for key, value in arm.items() if key not in ("algorithm", *TABLES)}
     grid, ranges = merge_tables(dict(sweep), arm).values()
     if twice := (grid.keys() & ranges.keys()) | (own.keys() & {*grid, *ranges}):
@@ -159,9 +176,7 @@ def _points_of_arm(name: str, arm: Mapping[str, Any], sweep: SweepOptions, optio
     points = []
     for values in itertools.product(*grid.values()):
         chosen = dict(zip(grid, values, strict=True))
-        problem = {key: x for key, x in (fixed | chosen).items() if key in ("task", "data", "model", "env")}
-        gathered = layers.gather_options(arm["algorithm"], problem)
-        known = find_schemas(arm["algorithm"], gathered)
+        known = _schemas(name, arm["algorithm"], fixed | chosen, folder)
         chosen = {key: _checked(key, value, known) for key, value in chosen.items()}
         draws = {key: _draws(key, bounds, known, sweep.trials or 0, options) for key, bounds in ranges.items()}
         trials = dict.fromkeys(zip(*draws.values(), strict=True)) or [()]  # Whole numbers may come up twice.

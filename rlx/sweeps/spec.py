@@ -14,6 +14,7 @@ from rlx.data.formats.memory import keep_rows
 from rlx.data.sources import option_as_source, with_sources
 from rlx.errors import UserError, suggestion
 from rlx.runs.folder import RunFolder
+from rlx.runs.forks import is_same_fork, open_origin
 from rlx.runs.saved import run_options
 from rlx.runs.stored import WITHHELD_COMMAND, copy_code, is_resolved, read_given, read_stored, write_config
 from rlx.runs.sweep_index import RESULTS, SWEEP, SWEEP_CONFIG
@@ -35,12 +36,19 @@ def gather_sweep(
     if "algorithm" in from_file:
         from_file = _layer_from_run(from_file, given)
     values: dict[str, Any] = {}
-    for layer in (_saved(folder, resume), from_file, given):
+    for layer in (saved := _saved(folder, resume), from_file, given):
         values = _add_layer(values, layer)
     if not values.get("arms"):
         missing = f"{folder.path} holds no sweep to resume: " if resume else ""
         raise UserError(f"{missing}name one or more algorithms to sweep")
     arms = values.pop("arms")
+    if "fork" in values and "seed" not in values and not saved:
+        values["seed"] = open_origin(values["fork"]).run.options["seed"]
+    for layer, earlier in (
+        (values, saved),
+        *((arm, saved.get("arms", {}).get(name, {})) for name, arm in arms.items()),
+    ):
+        _pin_forks(layer, earlier)
     if all(takes_rows(arm["algorithm"]) for arm in arms.values()):
         for layer in (values, *arms.values()):
             layer |= with_sources(layer, folder.path)
@@ -55,11 +63,23 @@ def gather_sweep(
         )
     if "trials" in given and not any("random" in layer for layer in (values, *arms.values())):
         raise UserError("--trials counts the draws from --random, and there are no ranges")
-    has_env = any("env" in {*layer, *swept_options(layer)} for layer in (values, *arms.values()))
+    has_env = any({"env", "fork"} & {*layer, *swept_options(layer)} for layer in (values, *arms.values()))
     if len({_own_environment(arm) for arm in arms.values()} - {None}) > 1 and not has_env:
         raise UserError("these algorithms have different default environments: give --env")
     _name_tasks(values, arms, DEFAULT_TASK)
     return arms, how, {name: value for name, value in values.items() if name not in SweepOptions.model_fields}
+
+
+def _pin_forks(layer: dict[str, Any], saved: Mapping[str, Any]) -> None:
+    """Name each fork's step by its number, which stays the same while the parent trains on or once it is gone."""
+
+    def pinned(spec: Any, before: Any) -> str:
+        return before if is_same_fork(spec, before) else str(open_origin(spec))
+
+    if "fork" in layer:
+        layer["fork"] = pinned(layer["fork"], saved.get("fork"))
+    if specs := layer.get("grid", {}).get("fork"):
+        layer["grid"]["fork"] = list(map(pinned, specs, [*saved.get("grid", {}).get("fork", ()), *[None] * len(specs)]))
 
 
 def first_seed(common: Mapping[str, Any]) -> int:
@@ -118,7 +138,7 @@ def _read(path: Any, is_stored: bool = False) -> dict[str, Any]:
 
 def _has_problem(layer: Mapping[str, Any]) -> bool:
     layers = [layer, *({"model": model} for model in swept_options(layer).get("model", ()))]
-    return bool({"task", "data", "environment_factory"} & {*layer, *swept_options(layer)}) or any(
+    return bool({"task", "data", "environment_factory", "fork"} & {*layer, *swept_options(layer)}) or any(
         run_options(model_choice.model_in(merged(each))) for each in layers
     )
 

@@ -100,7 +100,7 @@ def sweep(
         raise UserError("a sweep runs in one process: use --submit slurm for several machines")
     folder = RunFolder(out if out is not None else unused_path("sweep"))
     arms, how, common = gather_sweep(algorithms, options, config, folder, resume)
-    points, first = expand_points(arms, how, common), first_seed(common)
+    points, first = expand_points(arms, how, common, folder), first_seed(common)
     points = with_earlier_defaults(points, folder, first)
     callbacks = find_callbacks(callbacks)
     if how.submit != "none":
@@ -186,8 +186,10 @@ class Stage:
             runs = [job for batch in batches for job in batch.jobs]
             print(f"compilation {number}: {len(runs)} runs, {batches[0].size} at a time")
             for label in dict.fromkeys(labels[job.folder.path] for job in runs):
-                seeds = (job.setup.config["seed"] for job in runs if labels[job.folder.path] == label)
-                print(printable(f"  {label}  (seeds {', '.join(map(str, seeds))})"))
+                mine = [job for job in runs if labels[job.folder.path] == label]
+                seeds = ", ".join(str(job.setup.config["seed"]) for job in mine)
+                notes = mine[0].fork.notes if mine[0].fork else []
+                print(printable("\n    ".join([f"  {label}  (seeds {seeds})", *notes])))
 
     def run(self, callbacks: Sequence[Callback]) -> list[Point]:
         """Train the pending runs, and return the best point of each arm that has one."""
@@ -274,7 +276,8 @@ def _check_retest(points: Sequence[Point], folder: RunFolder, search: Stage, dis
     """Check that the retest can run, before the search and not hours later."""
     if any(job.setup.config.get("eval_split") == "test" for job in search.jobs):
         raise UserError("--retest-seeds needs a sweep that chooses on validation prompts, and not --eval-split test")
-    for point in map(_on_test, points):
+    has_begun = RunFolder(folder.path / TEST).has(SWEEP)  # Its forks then need no parent.
+    for point in (_on_test(point) for point in points if not (has_begun and "fork" in point.options)):
         slurm.Request(point.algorithm, point.options, str(folder.path / TEST / "check")).prepare(display, shared)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from rlx.parallel.devices import PyTree
 from rlx.runs.record import Evaluation
+from rlx.training.forking import Carried, Parent
 
 # (phase, done, total, figures to show). It raises if a signal has asked the run to stop.
 Report = Callable[[str, int, int, Mapping[str, Any]], None]
@@ -46,6 +47,9 @@ class Learner(Protocol):
 
     def shapes(self) -> tuple[PyTree, PyTree]:
         """Return the shapes and dtypes of one member's `(frozen, state)`, into which a checkpoint is read."""
+
+    def fork(self, parent: Parent) -> Carried:
+        """Plan how a lone member takes over another run's state, or raise a UserError if it cannot."""
 
     def advance(
         self, frozen: PyTree, state: PyTree, steps: int, members: Sequence[int]

@@ -82,7 +82,8 @@ class Member:
 
     @property
     def needs_evaluation(self) -> bool:
-        return self.is_at_end or (self._is_due(self.plan.eval_every) and not self.record.is_evaluated(self.step))
+        is_due = self._is_due(self.plan.eval_every) or self.record.summary["start"] is None
+        return self.is_at_end or (is_due and not self.record.is_evaluated(self.step))
 
     @property
     def needs_checkpoint(self) -> bool:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from pydantic import NonNegativeFloat
 
-from rlx.config.schema import DERIVED, MAY_CHANGE, Count, OneOrMore, Options, Size, Values
+from rlx.config.schema import DERIVED, MAY_CHANGE, Count, OneOrMore, Options, Size, Text, Values
 from rlx.data.held_out import PromptRecord
 from rlx.io.console import Display
 from rlx.parallel.memory import MemoryNeeds
@@ -33,6 +33,9 @@ class RunOptions(Options):
     """How many of the latest checkpoints to keep, besides the best."""
     track: Annotated[list[Literal["tensorboard", "wandb"]], OneOrMore, MAY_CHANGE] = []
     """Also send the metrics to these trackers."""
+    fork: Text | None = None
+    """RUN or RUN@STEP: go on from that run's whole state, with its options but for those that are given. STEP is a
+    number, last or best, and --steps counts from 0 as in that run."""
 
 
 class Shared:
