@@ -4,6 +4,9 @@ from setuptools import find_packages, setup
 
 # tensorflow-datasets imports importlib-resources without declaring it.
 TFDS = ["array-record", "importlib-resources", "tensorflow-datasets>=4.9.9"]
+DATASETS = "datasets>=5.2"
+# Some of its scorers execute the answer. rlx/tasks/reasoning_gym/reward.py names those of this version.
+REASONING_GYM = "reasoning-gym==0.1.25"
 
 setup(
     name="rlx",
@@ -60,6 +63,8 @@ setup(
         "tpu": ["jax[tpu]"],
         "control": ["gymnax>=1.1"],  # It needs a JAX below 0.12.
         "gcs": ["gcsfs"],
+        "datasets": [DATASETS],
+        "reasoning-gym": [REASONING_GYM],
         "tfds": TFDS,
         "slurm": ["submitit>=1.5"],
         "tensorboard": ["tensorboardX>=2.6"],
@@ -72,6 +77,8 @@ setup(
             "tensorboard",
             "tensorboardX>=2.6",
             "wandb>=0.32",
+            DATASETS,
+            REASONING_GYM,
             *TFDS,
         ],
         "docs": ["mkdocs>=1.6,<2", "mkdocs-material>=9.6", "mkdocstrings[python]>=1.0"],

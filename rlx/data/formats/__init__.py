@@ -5,7 +5,7 @@ import pathlib
 import re
 from collections.abc import Collection
 
-from rlx.data.formats import delimited, json_files, memory, parquet, tfds
+from rlx.data.formats import delimited, hub, json_files, memory, parquet, tfds
 from rlx.data.formats.files import text_lines
 from rlx.data.formats.rows import MAX_COLUMNS, FileRow, Rows, SharedColumns, SparseRow, count_expected, one_more_empty
 from rlx.errors import UserError
@@ -36,6 +36,8 @@ def read_source(source: str, expected: Collection[str] = ()) -> Rows:
 def _read(source: str, expected: Collection[str]) -> Rows:
     if (held := memory.read(source)) is not None:
         return held
+    if source.startswith(hub.PREFIX):
+        return hub.read(source)
     if source.startswith(tfds.PREFIX):
         return tfds.read(source)
     ending = pathlib.PurePath(source.lower().removesuffix(".gz")).suffix
@@ -55,7 +57,7 @@ def _read(source: str, expected: Collection[str]) -> Rows:
         raise UserError(f"{source} is packed as {ending}: unpack it. A file that ends in .gz is read as it is")
     raise UserError(
         f"cannot tell the format of {source}: "
-        "give a .jsonl, .json, .csv, .tsv, .parquet or .txt file, or tfds:NAME[:SPLIT]"
+        "give a .jsonl, .json, .csv, .tsv, .parquet or .txt file, hf:ID[:CONFIG][:SPLIT] or tfds:NAME[:SPLIT]"
     )
 
 

@@ -17,6 +17,7 @@ import numpy as np
 from etils import epath
 
 from rlx.data.formats.files import is_unicode
+from rlx.data.formats.hub import dataset_rows
 from rlx.data.formats.rows import FileRow, Rows, quoted, require_distinct, too_deep, within_limits
 from rlx.errors import UserError
 from rlx.io import storage
@@ -85,7 +86,7 @@ def _rows(data: Any, name: str) -> Iterable[Any]:
     elif not isinstance(data, Sized):
         raise UserError(f"{name} is a stream, which may never end: pass a list, such as list(dataset.take(10_000))")
     if not isinstance(data, Mapping):
-        return data
+        return dataset_rows(data) if hasattr(data, "with_format") else data
     if len({len(column) for column in data.values()}) > 1:
         raise UserError(f"the columns of {name} differ in length: { {k: len(x) for k, x in data.items()}!s:.200}")
     return (dict(zip(data, cells, strict=True)) for cells in zip(*data.values(), strict=True))
