@@ -29,6 +29,7 @@ from rlx.tasks.builtin.sort import sort
 from rlx.tasks.builtin.track import track
 from rlx.tasks.builtin.tune import tune
 from rlx.tasks.load import checked_task, task_without_data
+from rlx.tasks.reasoning_gym import task as reasoning_gym
 from rlx.tasks.task import Task
 
 RECIPES: dict[str, Callable[..., Recipe]] = {**PUBLISHED, "mix": mix}
@@ -83,14 +84,20 @@ def task_spec(values: Mapping[str, Any]) -> Any:
     return None
 
 
+def task_factory(spec: Any) -> Callable[..., Task]:
+    if isinstance(spec, str) and f"{spec}:".startswith(reasoning_gym.PREFIX):
+        return reasoning_gym.task_factory(spec.partition(":")[2])
+    return find_factory(spec, "task", TASKS, Task)
+
+
 def task_schema(spec: Any, reserved: Collection[str]) -> type[Options]:
-    return Options if spec is None else keyword_schema(find_factory(spec, "task", TASKS, Task), reserved)
+    return Options if spec is None else keyword_schema(task_factory(spec), reserved)
 
 
 def make_task(spec: Any, keywords: Options) -> Task:
     if spec is None:
         return task_without_data()
-    return checked_task(call_factory(find_factory(spec, "task", TASKS, Task), keywords, Task))
+    return checked_task(call_factory(task_factory(spec), keywords, Task))
 
 
 def task_from(values: Values) -> Task:

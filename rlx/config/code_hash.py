@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from rlx.config import source_files
-from rlx.config.user_code import recorded
+from rlx.config.user_code import file_and_name, recorded
 from rlx.io.credentials import is_credential
 
 
@@ -32,8 +32,8 @@ def is_unchanged(now: str | None, stored: str | None) -> bool:
 
 
 def code_hash(spec: Any, built_in: Mapping[str, Any]) -> str | None:
-    """Hash FILE.py with the files that it imports, or an object's source and constants. None for rlx's."""
-    if recorded(spec, built_in) in built_in:
+    """Hash FILE.py with the files that it imports, or an object's source and constants. None for any other name."""
+    if recorded(spec, built_in) in built_in or (isinstance(spec, str) and not file_and_name(spec)):
         return None
     if isinstance(spec, str):
         file = spec.rpartition(":")[0]

@@ -118,7 +118,7 @@ def _unwrapped(text: str) -> str:
 
 def _same_text(gold: str, completion: str) -> bool:
     wanted = _normalized(gold)
-    for got in map(_normalized, _readings(completion)):
+    for got in map(_normalized, readings(completion)):
         # Letter case counts only between two formulas, such as CO and Co.
         are_formulas = _FORMULA.fullmatch(got) and _FORMULA.fullmatch(wanted) and wanted.lower() not in ("no", "ok")
         if got == wanted if are_formulas else got.casefold() == wanted.casefold():
@@ -126,7 +126,7 @@ def _same_text(gold: str, completion: str) -> bool:
     return False
 
 
-def _readings(completion: str) -> Iterator[str]:
+def readings(completion: str) -> Iterator[str]:
     """Yield the final answer, and then that answer without the words that introduce or explain it."""
     answer, marker = final_answer(completion)
     yield answer

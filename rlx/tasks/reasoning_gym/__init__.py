@@ -1,0 +1,1 @@
+"""`--task reasoning-gym:NAME`: the tasks of the reasoning-gym library."""
