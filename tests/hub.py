@@ -42,8 +42,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
         asked = urllib.parse.parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
         if file := _FILE.fullmatch(path):
             kind, (name, revision, inner) = "file", file.groups()
+        elif call := _API.fullmatch(path):
+            name, kind, revision, inner = call.groups()
         else:
-            name, kind, revision, inner = _API.fullmatch(path).groups()
+            return self.reply(404, "")
         if name not in self.server.repositories:
             return self.reply(404, "", {"X-Error-Code": "RepoNotFound"})
         if (revision or "main") not in self.server.repositories[name]:
