@@ -80,6 +80,7 @@ nav:
       - docs/metrics.md
       - docs/sweeps.md
       - docs/statistics.md
+      - docs/view.md
       - docs/plots.md
       - docs/tracking.md
       - docs/scaling.md

@@ -28,9 +28,10 @@ setup(
     ],
     python_requires=">=3.11",
     packages=find_packages(include=["rlx", "rlx.*"]),
-    package_data={"rlx": ["py.typed"]},
+    package_data={"rlx": ["py.typed"], "rlx.viewer": ["page/*"]},
     entry_points={"console_scripts": ["rlx = rlx.cli:main"]},
     install_requires=[
+        "bokeh>=3.9,<4",  # Only for its JavaScript, which `rlx view` puts into the page.
         "chex>=0.1.90",
         "etils[epath]>=1.13",
         "filelock>=3.15",
@@ -73,6 +74,7 @@ setup(
             "hypothesis",
             "pytest",
             "pytest-xdist",
+            "selenium>=4.30",
             "submitit>=1.5",
             "tensorboard",
             "tensorboardX>=2.6",

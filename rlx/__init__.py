@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from rlx.tasks.task import Task as Task
     from rlx.tasks.tools import Tools as Tools
     from rlx.training.callbacks import TrainingStep as TrainingStep
+    from rlx.viewer.view import view as view
 
 xla_flags.avoid_faulty_fusion()
 
@@ -50,6 +51,7 @@ _HOMES = {
     "rollouts": "rlx.runs.results",
     "train": "rlx.api.train",
     "trust": "rlx.runs.stored",
+    "view": "rlx.viewer.view",
     "Model": "rlx.api.model",
     "Verifier": "rlx.rewards.verifier",
     "Task": "rlx.tasks.task",

@@ -26,3 +26,5 @@ def test_an_installed_copy_trains(source, tmp_path):
     run(*UV, "pip", "install", "--python", "new", package)
     run("new/bin/rlx", "train", "grpo", "--difficulty", "3", "--warm-start-steps", "2", "--steps", "2", "--out", "run")
     assert json.loads((tmp_path / "run" / "summary.json").read_text())["steps"] == 2
+    run("new/bin/rlx", "view", "run")
+    assert (ROOT / "rlx/viewer/page/main.js").read_text() in (tmp_path / "run" / "view.html").read_text()

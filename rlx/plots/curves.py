@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
@@ -19,16 +19,33 @@ PANEL_INCHES = (5.5, 3.9)
 _X_WORDS = {"step": "training step", "tokens": "sampled tokens", "time": "training time (seconds)"}
 _POINTS_PER_CURVE, _POINTS_IN_A_CROWD = 50, 20
 _MARKERS_PER_CURVE = 6
-_DIAGNOSTICS = ("entropy", "kl", "frac_reward_zero_std", "completions/mean_length", "grad_norm")
+DIAGNOSTICS = ("entropy", "kl", "frac_reward_zero_std", "completions/mean_length", "grad_norm")
 # Where nothing is sampled and scored, these take the place of the reward.
-_OTHERS = ("return", "loss", "accuracy", "mean_token_accuracy", "rewards/margins", "logps/chosen", "logps/rejected")
+WITHOUT_REWARD = (
+    "return",
+    "loss",
+    "accuracy",
+    "mean_token_accuracy",
+    "rewards/margins",
+    "logps/chosen",
+    "logps/rejected",
+)
+
+
+class Curve(NamedTuple):
+    """The numbers of one line."""
+
+    x: np.ndarray
+    mean: np.ndarray  # [3, points]: the mean, and the two ends of its interval.
+    remarks: list[str]  # What became of the seeds that are not in it.
+    alone: dict[Entry, Series]  # The runs that are in no mean.
 
 
 def draw_run(rows: list[dict[str, Any]], evaluations: Mapping[int, Mapping[str, Any]], score: str) -> bytes:
     """Draw a run's held-out results and up to five training metrics, and return the PNG."""
     logged = max(rows[:2], key=len, default={})
     rewards = {name: name.split("/")[1] for name in logged if name.startswith("rewards/") and name.endswith("/mean")}
-    names = [name for name in (_DIAGNOSTICS if rewards else (*_OTHERS, *_DIAGNOSTICS)) if name in logged]
+    names = [name for name in (DIAGNOSTICS if rewards else (*WITHOUT_REWARD, *DIAGNOSTICS)) if name in logged]
     panels = [*([("reward", rewards)] if rewards else []), *((name, {name: name}) for name in names)][:5]
     held_out, *others = style.panels(len(panels) + 1, 3, 4, 3.25)
     _draw_held_out(held_out, evaluations, score, rewards if len(rewards) > 1 else {})
@@ -88,47 +105,58 @@ def draw_lines(
     axes: Any, lines: Sequence[Line], key: legends.Key, metric: str, x: str = "step", smooth: int | None = None
 ) -> dict[str, Any]:
     """Draw each line's mean and band, and return the artists by name."""
+    curves, means_note, notes = average(lines, metric, x, smooth)
+    opacity = 0.08 if is_crowded(lines) else 0.2
+    drawn, alone = {}, []
+    for place, (line, curve) in enumerate(zip(lines, curves, strict=True)):
+        look, label = key.look(line), legends.with_remarks(line.name, curve.remarks)
+        (drawn[line.name],) = axes.plot(curve.x, curve.mean[0], label=label, markevery=_marked(curve.x, place), **look)
+        if key.is_named(line) and np.isfinite(curve.mean[1]).any():
+            axes.fill_between(curve.x, *curve.mean[1:], color=look["color"], alpha=opacity, linewidth=0)
+        alone += [(run, series, look["color"]) for run, series in curve.alone.items()]
+    _draw_alone(axes, alone)
+
+    if not alone and not any(curve.x.size for curve in curves):
+        axes.text(0.5, 0.5, "nothing was measured", ha="center", transform=axes.transAxes)
+    _label_axes(axes, x, style.metric_words(metric))
+    style.add_note(axes, list(filter(None, [means_note, *key.notes, *notes])))
+    return drawn
+
+
+def average(
+    lines: Sequence[Line], metric: str, x: str = "step", smooth: int | None = None
+) -> tuple[list[Curve], str, list[str]]:
+    """Return each line's curve, a sentence on what its mean and band are, and any further small print."""
     window = 1 if metric.startswith(HELD_OUT) else smooth or _window(lines)
     series = {run: read_series(run, metric, x, window) for line in lines for run in line.runs}
     pools = [_pool(line.runs, series) for line in lines]
     noun, counts = legends.unit(pools), [len(pool) for pool in pools]
-    opacity = 0.08 if _is_crowded(lines) else 0.2
-    drawn, alone = {}, []
-    for place, (line, pool) in enumerate(zip(lines, pools, strict=True)):
-        look, remarks = key.look(line), legends.failures(line.runs)
+    curves = []
+    for line, pool in zip(lines, pools, strict=True):
+        remarks = legends.failures(line.runs)
         if 0 < len(pool) < max(*counts, len(line.runs)):
             remarks.insert(0, legends.counted(len(pool), noun))
         if absent := sum(run.status == "finished" and not series[run].x.size for run in line.runs):
             remarks.append("not logged" if absent == len(line.runs) else f"{absent} without it")
         at, mean = mean_curve([series[run] for run in pool]) if pool else (np.empty(0), np.empty((3, 0)))
-        label = legends.with_remarks(line.name, remarks)
-        (drawn[line.name],) = axes.plot(at, mean[0], label=label, markevery=_marked(at, place), **look)
-        if key.is_named(line) and np.isfinite(mean[1]).any():
-            axes.fill_between(at, mean[1], mean[2], color=look["color"], alpha=opacity, linewidth=0)
-        alone += [(run, look["color"]) for run in line.runs if run not in pool and series[run].x.size]
-    _draw_alone(axes, alone, series)
+        alone = {run: series[run] for run in line.runs if run not in pool and series[run].x.size}
+        curves.append(Curve(at, np.array(mean), remarks, alone))
 
-    notes = [legends.describe_means(counts, noun, "Band"), *key.notes]
-    if window > 1:
-        notes.append(f"Averaged over spans of {window} steps.")
+    notes = [f"Averaged over spans of {window} steps."] if window > 1 else []
     if any(len({series[run].x[-1] for run in pool}) > 1 for pool in pools):
         notes.append(f"A mean ends where its shortest {noun} does.")
-    if alone:
+    if any(curve.alone for curve in curves):
         notes.append("Thin lines: runs that are in no mean, with a cross if they diverged.")
-    if not any(values.x.size for values in series.values()):
-        axes.text(0.5, 0.5, "nothing was measured", ha="center", transform=axes.transAxes)
-    _label_axes(axes, x, style.metric_words(metric))
-    style.add_note(axes, list(filter(None, notes)))
-    return drawn
+    return curves, legends.describe_means(counts, noun, "Band"), notes
 
 
-def _is_crowded(lines: Sequence[Line]) -> bool:
+def is_crowded(lines: Sequence[Line]) -> bool:
     return len(lines) > len(style.COLOURS)
 
 
 def _window(lines: Sequence[Line]) -> int:
     longest = max(len(run.rows) for line in lines for run in line.runs)
-    return max(1, math.ceil(longest / (_POINTS_IN_A_CROWD if _is_crowded(lines) else _POINTS_PER_CURVE)))
+    return max(1, math.ceil(longest / (_POINTS_IN_A_CROWD if is_crowded(lines) else _POINTS_PER_CURVE)))
 
 
 def _pool(runs: Sequence[Entry], series: dict[Entry, Series]) -> list[Entry]:
@@ -146,11 +174,10 @@ def _marked(x: np.ndarray, place: int) -> slice:
     return slice(place % stride, None, stride)
 
 
-def _draw_alone(axes: Any, runs: Sequence[tuple[Entry, str]], series: dict[Entry, Series]) -> None:
+def _draw_alone(axes: Any, runs: Sequence[tuple[Entry, Series, str]]) -> None:
     """Draw runs that are in no mean. One that blew up leaves the axes, and so flattens no other line."""
     reach = 3 * np.abs(axes.dataLim.intervaly).max() or np.inf
-    for run, colour in runs:
-        x, y = series[run]
+    for run, (x, y), colour in runs:
         end = "x" if run.status == "diverged" else "."
         axes.add_artist(Line2D(x, y, color=colour, linewidth=0.6, marker=end, markevery=[-1], markeredgewidth=1.3))
         axes.update_datalim(np.column_stack([x, y])[np.abs(y) <= reach])

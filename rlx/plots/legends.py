@@ -19,10 +19,7 @@ class Key:
 
     def __init__(self, study: Study, lines: Sequence[Line], axes: Any) -> None:
         self._earlier = [line for line in axes.lines if line.get_gid() == "named" or line.get_label()[:1] != "_"]
-        self._named, self.notes = list(lines), []
-        if len(lines) > _MAX_NAMED:
-            self._named = sorted(lines, key=lambda line: _rank(study, line))[: len(style.COLOURS)]
-            self.notes.append(f"In colour: the best {len(self._named)} by final {style.metric_words(study.metric)}.")
+        self._named, self.notes = in_colour(study, lines)
         looks = style.looks([line.setting for line in self._named], first=len(self._earlier))
         self._looks = {line.name: look | {"gid": "named"} for line, look in zip(self._named, looks, strict=True)}
         self._grey = [line for line in lines if line.name not in self._looks]
@@ -47,6 +44,14 @@ class Key:
             box = legend.get_window_extent().transformed(axes.figure.dpi_scale_trans.inverted())
             width, height = axes.figure.get_size_inches()
             axes.figure.set_size_inches(width + box.width, max(height, box.height + 1))
+
+
+def in_colour(study: Study, lines: Sequence[Line]) -> tuple[list[Line], list[str]]:
+    """Choose the lines that are not grey, and return them with any small print that says so."""
+    if len(lines) <= _MAX_NAMED:
+        return list(lines), []
+    best = sorted(lines, key=lambda line: rank(study, line))[: len(style.COLOURS)]
+    return best, [f"In colour: the best {len(best)} by final {style.metric_words(study.metric)}."]
 
 
 def failures(runs: Sequence[Entry]) -> list[str]:
@@ -81,7 +86,7 @@ def describe_means(counts: Sequence[int], noun: str, mark: str) -> str:
     return f"{mean}. {mark}: 95% confidence interval of the mean{limit}."
 
 
-def _rank(study: Study, line: Line) -> tuple[float, float]:
+def rank(study: Study, line: Line) -> tuple[float, float]:
     """Return a line's sort key, by which a mean of the seeds that survived never outranks a setting that is safe."""
     count, score = final_mean(line.runs, study.metric)
     return -count / len(line.runs), (score.value if study.minimize else -score.value) if count else math.inf

@@ -33,6 +33,7 @@ _METRICS = {
     "learning_rate": "learning rate",
     "reward_std": "standard deviation of reward in a group",
     "sampled_tokens": "sampled tokens a step",
+    "sampling/sampling_logp_difference/mean": "sampler-trainer gap (nats)",
     "step_time": "seconds a step",
 }
 _TRAINING_METRICS = {"reward": "training reward", "correct": "share of training completions that are correct"}
