@@ -116,7 +116,7 @@ def expected(updater, case):
         order = np.arange(8) if updater.has_one_update else np.asarray(jax.random.permutation(key, 8))
         for groups in np.split(order, updater.minibatches):
             minibatch = jax.tree.map(lambda x, groups=groups: x[groups], batch)
-            state, more = _updated(updater, recipe, state, next(loss_keys), *minibatch)
+            state, more = _updated(updater, recipe, case.state.params, state, next(loss_keys), *minibatch)
             of_updates.append(more)
     return _outcome(updater, case.state, state, metrics | jax.tree.map(lambda *each: np.mean(each), *of_updates))
 
@@ -145,7 +145,7 @@ def _estimated(network, case, rollout):
         return jax.device_get(jax.jit(estimate)(case.settings.recipe, case.reference, case.state, rollout))
 
 
-def _updated(updater, recipe, state, key, rollout, advantages, returns, sampler_logprobs):
+def _updated(updater, recipe, old_params, state, key, rollout, advantages, returns, sampler_logprobs):
     network, mask = updater.network, rollout.mask
 
     def policy_loss(params):
@@ -157,6 +157,12 @@ def _updated(updater, recipe, state, key, rollout, advantages, returns, sampler_
             "ratio/sequence_spread": abs((mask * (logp - old)).sum(-1) / np.maximum(mask.sum(-1), 1))[..., None],
         }
         for number, term in enumerate((recipe.surrogate, *recipe.penalties)):
+            if "vocabulary" in term.needs:
+                both = (
+                    dense.distributions(network.bind(x), *rollout.sequences[:2], TEMPERATURE)
+                    for x in (params, old_params)
+                )
+                tokens = tokens._replace(vocabulary_sum=mask * term.over_vocabulary(*both).sum(-1))
             losses, more = term(tokens._replace(key=jax.random.fold_in(key, number)))
             loss += (term.weights(rollout, recipe.token_weights(mask)) * jnp.where(mask, losses, 0)).sum()
             by_token |= more

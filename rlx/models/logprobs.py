@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlx.models.base import LanguageModel, Prompts, Sequences
+from rlx.models.base import LanguageModel, Prompts, Sequences, Uncached
 from rlx.models.network import Params
 from rlx.models.packing import Block, Packing
 from rlx.models.projection import times_transposed
@@ -75,11 +75,35 @@ def logprob_head(model: LanguageModel, temperature: Any = 1.0) -> Head:
 def logprob_and_entropy_head(model: LanguageModel, temperature: Any) -> Head:
     """Make the head that also gives the entropy of the distribution from which each token came."""
 
-    def both(logits: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
-        logprobs = jax.nn.log_softmax(logits)
-        return _logprob(logits, tokens), -jnp.sum(jnp.exp(logprobs) * logprobs, axis=-1)
+    return _head(_logprob_and_entropy, model, temperature)
 
-    return _head(both, model, temperature)
+
+def with_old_policy(
+    model: LanguageModel, old: LanguageModel, temperature: Any, compare: Callable[[jax.Array, jax.Array], Any]
+) -> tuple[LanguageModel, Head]:
+    """Make a model and a head that run two policies on the same tokens, so that neither's distributions are stored.
+
+    The head gives the first's log-probability and entropy, and `compare` of both's log-probabilities `[N, V]`.
+    """
+
+    def outputs(logits: jax.Array, old_logits: jax.Array, tokens: jax.Array) -> Any:
+        both = (jax.nn.log_softmax(x) for x in (logits, jax.lax.stop_gradient(old_logits)))
+        return *_logprob_and_entropy(logits, tokens), compare(*both)
+
+    head = _head(outputs, model, temperature, old)
+    if isinstance(model, Uncached) and isinstance(old, Uncached):
+        return Uncached(lambda tokens: jnp.concatenate([model.module(tokens), old.module(tokens)], -1)), head
+    return _SideBySide(model, old), head
+
+
+class _SideBySide:
+    """Two models of one shape, with their hidden states joined on the last axis. It cannot sample."""
+
+    def __init__(self, *models: LanguageModel) -> None:
+        self.models, self.cache_shape, self.output_matrix = models, models[0].cache_shape, models[0].output_matrix
+
+    def __call__(self, tokens: jax.Array, positions: jax.Array, attend: Any, cache: Any = None) -> tuple[Any, Any]:
+        return jnp.concatenate([model(tokens, positions, attend)[0] for model in self.models], -1), cache
 
 
 def logprob_and_hit_head(model: LanguageModel) -> Head:
@@ -117,19 +141,25 @@ def _logprob(logits: jax.Array, tokens: jax.Array) -> jax.Array:
     return _chosen(logits, tokens) - jax.nn.logsumexp(logits, axis=-1)
 
 
-def _head(function: Callable[[jax.Array, jax.Array], Any], model: LanguageModel, temperature: Any) -> Head:
-    """Make a head of `function(logits [N, V], tokens [N])` that never holds all the logits at once."""
-    matrix = model.output_matrix()
+def _logprob_and_entropy(logits: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+    logprobs = jax.nn.log_softmax(logits)
+    return _logprob(logits, tokens), -jnp.sum(jnp.exp(logprobs) * logprobs, axis=-1)
+
+
+def _head(function: Callable[..., Any], model: LanguageModel, temperature: Any, *beside: LanguageModel) -> Head:
+    """Make a head of `function(each model's logits [N, V], tokens [N])` that never holds all the logits at once."""
+    matrices = [each.output_matrix() for each in (model, *beside)]
 
     def on_chunk(chunk: tuple[jax.Array, jax.Array]) -> Any:
-        return function(tempered_logits(chunk[0], matrix, temperature), chunk[1])
+        states = zip(jnp.split(chunk[0], len(matrices), -1), matrices, strict=True)
+        return function(*(tempered_logits(hidden, matrix, temperature) for hidden, matrix in states), chunk[1])
 
     def unless_padding(chunk: tuple[jax.Array, jax.Array]) -> Any:
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(on_chunk, chunk))
         return jax.lax.cond(largest_of_members(chunk[1][0] >= 0), on_chunk, lambda _: zeros, chunk)
 
     def head(hidden: jax.Array, tokens: jax.Array) -> Any:
-        chunks = 1 if matrix is None else -(-len(tokens) * len(matrix) // LOGITS_PER_CHUNK)
+        chunks = -(-len(tokens) * sum(len(x) for x in matrices if x is not None) // LOGITS_PER_CHUNK) or 1
         if chunks == 1:
             return on_chunk((hidden, tokens))
 

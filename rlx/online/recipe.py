@@ -24,7 +24,7 @@ Metrics = Mapping[str, jax.Array]
 """Arrays by the names under which they are logged, such as `{"kl": kl}`."""
 
 WEIGHTINGS = ("token", "sequence", "constant", "sum")
-NEEDS = ("reference", "teacher", "entropy", "values", "columns", "step rewards", "turns", "hindsight")
+NEEDS = ("reference", "teacher", "entropy", "vocabulary", "values", "columns", "step rewards", "turns", "hindsight")
 
 _NONE: Mapping[str, Any] = MappingProxyType({})
 
@@ -39,8 +39,8 @@ class Part(struct.PyTreeNode):
     def needs(self) -> set[str]:
         """What the part reads, of the inputs that the trainer computes only when asked.
 
-        They are "reference", "teacher", "entropy", "values", the data's "columns", "step rewards", and for
-        episodes "turns" and "hindsight".
+        They are "reference", "teacher", "entropy", a loss term's sum over the "vocabulary", "values", the data's
+        "columns", "step rewards", and for episodes "turns" and "hindsight".
         """
         return set()
 
@@ -184,7 +184,8 @@ class Tokens(NamedTuple):
     """What a loss term sees of a minibatch. B counts the minibatch's prompts, and masked log-probabilities are 0.
 
     Attributes:
-        logp: `[B, G, T]`, under the policy being trained. The gradient flows through this and `entropy` alone.
+        logp: `[B, G, T]`, under the policy being trained. The gradient flows through this, `entropy` and
+            `vocabulary_sum` alone.
         old_logp: `[B, G, T]`, under the policy that sampled. With `--correction`, it is under the policy with which
             the step began, and the trainer applies the importance weights between the two.
         ref_logp: `[B, G, T]`, under the reference. None unless a part needs "reference".
@@ -198,6 +199,7 @@ class Tokens(NamedTuple):
         key: a random key, which differs for each term and each update, and follows from the run's seed.
         details: the estimator's `Estimate.details`.
         columns: each numeric column of the data, `[B]`. None unless a part needs "columns".
+        vocabulary_sum: `[B, G, T]`, the sum of this term's `over_vocabulary`. It is 0 unless it needs "vocabulary".
     """
 
     logp: jax.Array
@@ -213,6 +215,7 @@ class Tokens(NamedTuple):
     key: Any = None
     details: Metrics = _NONE
     columns: Metrics | None = None
+    vocabulary_sum: Any = 0.0
 
 
 class LossTerm(Part):
@@ -228,6 +231,14 @@ class LossTerm(Part):
     def weights(self, minibatch: Rollout, recipe_weights: jax.Array) -> jax.Array:
         """Return each token's weight in this term, `[B, G, T]`. By default these are the recipe's weights."""
         return recipe_weights
+
+    def over_vocabulary(self, logp: jax.Array, old_logp: jax.Array) -> jax.Array:
+        """Return a value for each token that could have been drawn, in a term that needs "vocabulary".
+
+        The arguments and the result are `[N, vocabulary]`, for a few positions at a time. The policies are those of
+        `Tokens.logp` and `Tokens.old_logp`, and the term gets each position's sum as `Tokens.vocabulary_sum`.
+        """
+        raise NotImplementedError
 
     def __call__(self, tokens: Tokens) -> tuple[jax.Array, Metrics]:
         """Return each token's loss `[B, G, T]`, and metrics of each token, which are logged as their means."""
@@ -296,12 +307,19 @@ class Recipe(struct.PyTreeNode):
             return kernels.token_weights(mask, "constant", budget=1)
         return kernels.token_weights(mask, self.weighting)
 
-    def loss(self, tokens: Tokens, weights: list[jax.Array]) -> tuple[jax.Array, dict[str, jax.Array]]:
-        """Return the loss under each term's `weights`, and the terms' metrics of each token."""
+    def vocabulary_sums(self, logp: jax.Array, old_logp: jax.Array) -> dict[int, jax.Array]:
+        """Sum `over_vocabulary` for each term that needs it, by the term's number."""
+        terms = {number: term for number, term in enumerate(self.terms) if "vocabulary" in term.needs}
+        return {number: term.over_vocabulary(logp, old_logp).sum(-1) for number, term in terms.items()}
+
+    def loss(
+        self, tokens: Tokens, weights: list[jax.Array], sums: Mapping[Any, jax.Array] = _NONE
+    ) -> tuple[jax.Array, dict[str, jax.Array]]:
+        """Return the loss under each term's `weights` and vocabulary `sums`, and the terms' metrics of each token."""
         loss, metrics = jnp.float32(0), dict[str, jax.Array]()
         for number, (term, term_weights) in enumerate(zip(self.terms, weights, strict=True)):
             key = None if tokens.key is None else jax.random.fold_in(tokens.key, number)
-            token_loss, term_metrics = term(tokens._replace(key=key))
+            token_loss, term_metrics = term(tokens._replace(key=key, vocabulary_sum=sums.get(number, 0.0)))
             loss += jnp.sum(term_weights * jnp.where(tokens.mask, token_loss, 0))
             metrics |= term_metrics
         return loss, metrics

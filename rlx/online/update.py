@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from rlx import kernels
 from rlx.generation.decoding import Decoding
 from rlx.models.base import LanguageModel
-from rlx.models.logprobs import Head, logprob_and_entropy_head, logprob_head, logprobs, token_outputs
+from rlx.models.logprobs import Head, logprob_and_entropy_head, logprob_head, logprobs, token_outputs, with_old_policy
 from rlx.models.network import Network, Params
 from rlx.online import critic
 from rlx.online.curriculum import Tally
@@ -60,6 +60,7 @@ class Estimated(NamedTuple):
     returns: jax.Array | None
     sampler_logprobs: jax.Array
     details: Metrics
+    old_params: Params | None = None  # Those of `rollout.logprobs`, if a term needs "vocabulary".
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,6 +125,9 @@ class Updater:
             metrics["critic/explained_variance"] = explained
         state = state._replace(estimator=estimate.state, shaping=tuple(shaping))
         batch = Estimated(rollout, estimate.advantages, estimate.returns, sampler_logprobs, dict(estimate.details))
+        if "vocabulary" in settings.recipe.needs:
+            old_params = stale_weights(state.params, state.past if is_stale else None, state.step)
+            batch = batch._replace(old_params=old_params)
         return state, batch, estimate._replace(metrics={**metrics, **estimate.metrics})
 
     def update_policy(
@@ -131,19 +135,25 @@ class Updater:
     ) -> tuple[State, Metrics]:
         """Update the policy, and any critic, on each minibatch in turn."""
         loss_keys = jax.random.split(jax.random.fold_in(key, _LOSS_STREAM), self.epochs * self.minibatches)
+        update_once, batch = (
+            functools.partial(self._update, settings, batch.old_params),
+            batch._replace(old_params=None),
+        )
         if self.has_one_update:
-            state, metrics = self._update(settings, state, (batch, loss_keys[0]))
+            state, metrics = update_once(state, (batch, loss_keys[0]))
         else:
             groups = len(batch.rollout.prompt_ids)
             orders = jax.vmap(lambda k: jax.random.permutation(k, groups))(jax.random.split(key, self.epochs))
             minibatches = jax.tree.map(lambda x: x[orders.reshape(-1, groups // self.minibatches)], batch)
-            state, metrics = jax.lax.scan(functools.partial(self._update, settings), state, (minibatches, loss_keys))
+            state, metrics = jax.lax.scan(update_once, state, (minibatches, loss_keys))
             metrics = jax.tree.map(jnp.mean, metrics)
         if (every := settings.recipe.reset_reference_every) is not None and state.reference is not None:
             state = state._replace(reference=_either((state.step + 1) % every == 0, state.params, state.reference))
         return state, metrics
 
-    def _update(self, settings: Settings, state: State, given: tuple[Estimated, jax.Array]) -> tuple[State, Metrics]:
+    def _update(
+        self, settings: Settings, old_params: Params | None, state: State, given: tuple[Estimated, jax.Array]
+    ) -> tuple[State, Metrics]:
         minibatch, key = given
         recipe, rollout, before = settings.recipe, minibatch.rollout, state
         descend = functools.partial(
@@ -155,7 +165,7 @@ class Updater:
         )
         policy = descend(
             functools.partial(self._loss, settings, minibatch, state.step, key),
-            functools.partial(self._bind, settings),
+            functools.partial(self._bind, settings, old_params),
             TrainState(state.params, state.optimizer),
             known=self._known_outputs(settings, minibatch),
         )
@@ -189,7 +199,7 @@ class Updater:
         """
         recipe, rollout = settings.recipe, minibatch.rollout
         compares = any(x.compares_completions or not type(x).__module__.startswith("rlx.") for x in recipe.terms)
-        if compares or not self.has_one_update or self.is_old_stale(settings):
+        if compares or "vocabulary" in recipe.needs or not self.has_one_update or self.is_old_stale(settings):
             return None
         if self.staleness:
             return None if "entropy" in recipe.needs else {"logp": rollout.logprobs}
@@ -197,15 +207,20 @@ class Updater:
             {"entropy": rollout.entropies} if "entropy" in recipe.needs else {}
         )
 
-    def _bind(self, settings: Settings, params: Params) -> tuple[LanguageModel, Head]:
+    def _bind(self, settings: Settings, old_params: Params | None, params: Params) -> tuple[LanguageModel, Head]:
         model, temperature = self.network.bind(params), settings.decoding.temperature
+        if old_params is not None:
+            model, head = with_old_policy(
+                model, self.network.bind(old_params), temperature, settings.recipe.vocabulary_sums
+            )
+            return model, lambda *inputs: dict(zip(("logp", "entropy", "sums"), head(*inputs), strict=True))
         if "entropy" not in settings.recipe.needs:
             return model, lambda *inputs: {"logp": logprob_head(model, temperature)(*inputs)}
         both = logprob_and_entropy_head(model, temperature)
         return model, lambda *inputs: dict(zip(("logp", "entropy"), both(*inputs), strict=True))
 
     def _loss(
-        self, settings: Settings, minibatch: Estimated, step: jax.Array, key: jax.Array, outputs: Metrics
+        self, settings: Settings, minibatch: Estimated, step: jax.Array, key: jax.Array, outputs: dict[str, Any]
     ) -> tuple[jax.Array, Metrics]:
         recipe, rollout, logp = settings.recipe, minibatch.rollout, outputs["logp"]
         is_old = self.has_one_update and not self.is_old_stale(settings)
@@ -218,7 +233,7 @@ class Updater:
         if settings.correction is not None:
             importance, corrected = settings.correction(old_logp, minibatch.sampler_logprobs, rollout.mask)
             weights[0] *= importance
-        loss, per_token = recipe.loss(tokens, weights)
+        loss, per_token = recipe.loss(tokens, weights, outputs.get("sums", {}))
         sequence_ratio = kernels.sequence_ratio(logp, old_logp, rollout.mask)[..., None]
         per_token |= corrected | {
             "ratio/token_spread": jnp.abs(logp - old_logp),

@@ -45,6 +45,7 @@ from rlx.recipes.clip_cov import clip_cov as clip_cov
 from rlx.recipes.kl_cov import kl_cov as kl_cov
 from rlx.recipes.maxrl import maxrl as maxrl
 from rlx.recipes.dppo import dppo as dppo
+from rlx.recipes.score_centering import score_centering as score_centering
 from rlx.recipes.ppo_hsc import ppo_hsc as ppo_hsc
 from rlx.recipes.hcapo import hcapo as hcapo
 from rlx.recipes.distill import distill as distill

@@ -28,6 +28,7 @@ SETTINGS = {
     "kl-cov": ({"cov_share": 0.1}, 3, 1),
     "maxrl": ({}, 5, 1),
     "dppo": ({"delta": 0.002}, 2, 1),
+    "score-centering": ({"min_weight": 0.98, "max_weight": 1.02, "mask_outside": False}, 3, 2),
     "distill": ({"reward_coef": 0.5}, 4, 1),
     "ppo-hsc": ({"library_prompts": 8, "library_size": 2}, 2, 1),
     "hcapo": ({}, 3, 1),

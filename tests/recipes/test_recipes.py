@@ -200,7 +200,7 @@ CHANGES = {"kl_coef": 0.5, "clip_low": 0.5, "clip_high": 0.5, "kl_target": 1e-3,
 CHANGES |= {"lam": 0.1, "entropy_coef": 0.5, "soft_overlong": 0.9, "lam_alpha": 0.9, "positive_coef": 0.9, "ddof": 1}
 CHANGES |= {"max_weight": 1.0, "tau_pos": 5, "tau_neg": 5, "supervision": "process"}
 CHANGES |= {"divergence": "kl", "delta": 0.5, "reward_coef": 1}
-CHANGES |= {"cov_share": 0.5, "cov_low": 9, "cov_high": 0, "cov_coef": 5}
+CHANGES |= {"cov_share": 0.5, "cov_low": 9, "cov_high": 0, "cov_coef": 5, "min_weight": 0.9}
 CONTEXT = {("vapo", "lam"): {"lam_alpha": 0}, ("clip-cov", "cov_share"): {"cov_low": 0}}
 # These act through the trainer, whose tests cover them.
 OF_TRAINER = {
