@@ -118,21 +118,24 @@ def inherit_for_fork(algorithm: Any, parent: Values, given: Values, shared: Shar
             run[name] = given[name]  # An object or a relative path that is given again is no change.
     stale = {*(ADAMW_OPTIONS if "optimizer" in given else ())}
     stale |= {"schedule_steps"} if given.get("lr_schedule") == "constant" else set()
-    own = own_options(algorithm)
-    if not user_code.is_same(user_code.recorded(algorithm, ALGORITHMS), parent["algorithm"]):
-        # What the parent's user chose stays. Where its defaults cannot be told, the algorithm's options all go.
-        defaults = algorithm_defaults(parent, shared)
-        by_algorithm = {*own, "minibatches", "epochs"}
-        if defaults:
-            new_defaults = getattr(build_algorithm(algorithm, given), "defaults", None) or {}
-            by_algorithm |= {"lr", "max_new_tokens", *new_defaults}
-            by_algorithm = {name for name in by_algorithm - {"steps"} if defaults.get(name) == run.get(name)}
-        kept = repeat({name: x for name, x in run.items() if name not in by_algorithm | stale}, given, own)
-        needs = getattr(build_algorithm(algorithm, kept), "needs", ())
-        known = {name for schema in find_schemas(algorithm, kept) for name in schema.model_fields}
-        known -= {name for name, need in (("teacher", "teacher"), ("step_reward", "step rewards")) if need not in needs}
-        return {name: x for name, x in kept.items() if name in known or name in given}
-    return repeat({name: value for name, value in run.items() if name not in stale}, given, own)
+    is_same = user_code.is_same(user_code.recorded(algorithm, ALGORITHMS), parent["algorithm"])
+    stale |= set() if is_same else _left_to_algorithm(algorithm, parent, given, shared)
+    values = repeat({name: x for name, x in run.items() if name not in stale}, given, own_options(algorithm))
+    if is_same:
+        return values
+    needs = getattr(build_algorithm(algorithm, values), "needs", ())
+    known = {name for schema in find_schemas(algorithm, values) for name in schema.model_fields}
+    known -= {name for name, need in (("teacher", "teacher"), ("step_reward", "step rewards")) if need not in needs}
+    return {name: x for name, x in values.items() if name in known or name in given}
+
+
+def _left_to_algorithm(algorithm: Any, parent: Values, given: Values, shared: Shared) -> set[str]:
+    """Name the options for which a fork's new algorithm gives the defaults. What the parent's user chose stays."""
+    names = {*keyword_schema(algorithm_factory(algorithm), ()).model_fields, "minibatches", "epochs"} - {"data"}
+    if not (defaults := algorithm_defaults(parent, shared)):
+        return names
+    names |= {"lr", "max_new_tokens", *(getattr(build_algorithm(algorithm, given), "defaults", None) or {})}
+    return {name for name in names - {"steps"} if defaults.get(name) == parent.get(name)}
 
 
 def _require_family(algorithm: Any, parent: Values) -> None:
@@ -169,10 +172,10 @@ def gather_options(
     if fork := given.get("fork", earlier.get("fork")):
         origin = open_origin(fork)
         _require_family(algorithm, origin.run.options)
+        parent = saved if is_same_fork(fork, saved.get("fork")) else origin.run.options  # If it was killed as it began.
         given["fork"] = str(origin)
-        if not (is_resolved(from_file) or earlier.get("fork")):  # Those have every option, and so can unset one.
-            return inherit_for_fork(algorithm, origin.run.options, given, shared or Shared())
-        return repeat(earlier, given, own) if earlier.get("fork") else given
+        # A run's config.yaml has every option, and so can unset one of the parent's.
+        return given if is_resolved(from_file) else inherit_for_fork(algorithm, parent, given, shared or Shared())
     if saved or is_resolved(from_file) or not issubclass(schema, ModelOptions):
         return repeat(earlier, given, own)
     values = inherit_problem(run_options(model_in(given)), given, schema)

@@ -13,7 +13,7 @@ from typing import Any
 
 from etils import epath
 
-from rlx.api import jobs
+from rlx.api import forking, jobs
 from rlx.errors import Interrupted, RunFailed, UserError, exit_soon, explaining, require_extra
 from rlx.io.console import Display
 from rlx.parallel import devices
@@ -134,6 +134,8 @@ def submit(
     def work(some: Sequence[jobs.Job], only_warm_start: bool = False) -> _Work:
         return _Work([requests[job.folder.path] for job in some], str(sweep), how.runs_per_batch, only_warm_start)
 
+    for job in (job for job in pending if job.fork):  # Here, since the jobs would all write the one copy at once.
+        forking.copy_rows(job.setup.config, job.folder)
     warm_starts = [work([job], only_warm_start=True) for job in needing_warm_starts(pending, sweep)]
     batches = [work(batch.jobs) for batches in plan_batches(pending, how.runs_per_batch) for batch in batches]
     for phase, works in (("warm-start jobs", warm_starts), ("training jobs", batches)):

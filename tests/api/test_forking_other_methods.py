@@ -9,7 +9,8 @@ import pytest
 
 import rlx
 from rlx.control import ALGORITHMS
-from tests.forks import arrays, assert_same, begun, part
+from rlx.errors import RunFailed
+from tests.forks import arrays, assert_same, begun, part, prepared
 
 pytestmark = pytest.mark.slow
 
@@ -76,3 +77,19 @@ def test_new_workers_begin_with_the_parents_weights_and_count_on(tmp_path):
     (state, _), before = begun("a3c", tmp_path / "fork", fork=parent, steps=2, envs=3), arrays(parent, 1)
     assert_same({name: x[2] for name, x in part(state, "copies").items()}, part(before, "params"))
     assert state["actors.env_steps"] == before["actors.env_steps"] > 0
+
+
+def test_a_diverged_run_goes_on_from_before_it_diverged(tmp_path):
+    class Unstable(Warm):
+        def step(self, world, state, key):
+            return {}, {"loss": jnp.sqrt(self.heat - state["step"])}
+
+    with pytest.raises(RunFailed, match="at step 3"):
+        rlx.train(Unstable, steps=4, checkpoint_every=1, env="gridworld-traps", out=tmp_path / "p", quiet=True)
+    fork = rlx.train(Unstable, fork=tmp_path / "p", heat=9.0, out=tmp_path / "fork", quiet=True)
+    assert rlx.results(fork)["loss"].dropna().tolist() == pytest.approx([1, 0, 7**0.5, 6**0.5])
+    assert fork.summary["diverged"] is None
+    other = prepared(
+        "q-learning", tmp_path / "x", fork=fork, steps=5
+    ).setup.config  # The parent's class is not at hand.
+    assert other["env"] == "gridworld-traps"
