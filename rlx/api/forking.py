@@ -63,7 +63,7 @@ def plan_fork(origin: Origin, algorithm: Any, setup: Setup, schemas: Schemas) ->
     inputs = _changed_inputs(origin.run.summary, setup.facts)
     changed = (differing.keys() - resuming.MAY_CHANGE_OPTIONS) | {name.partition(" ")[0] for name in inputs} | inputs
     changed |= {ALGORITHM_OPTIONS} if changed & schemas.algorithm.model_fields.keys() else set()
-    changed |= {"env"} if "env" in config and changed & schemas.problem.model_fields.keys() else set()
+    changed |= {"env" if "env" in config else "task"} if changed & schemas.problem.model_fields.keys() else set()
     _refuse_idle_changes(origin, config, changed, schemas)
 
     before = None
@@ -73,7 +73,7 @@ def plan_fork(origin: Origin, algorithm: Any, setup: Setup, schemas: Schemas) ->
         before = build_algorithm(parent["algorithm"] if ALGORITHM in changed else algorithm, options)
     carried: Carried = setup.learner.fork(Parent(origin.run.checkpoints, origin.step, parent, before, changed))
 
-    measures = {_HELD_OUT_DATA, "env", "environment", *CompositionOptions.model_fields}
+    measures = {_HELD_OUT_DATA, "task", "env", "environment", *CompositionOptions.model_fields}
     measures |= {ALGORITHM, ALGORITHM_OPTIONS} if "skip_bad_rows" in config else set()  # The loss is then a result.
     keeps_results = not changed & measures
     changes = [*differing.values(), *(f"{_described(name)} has changed" for name in sorted(inputs))]

@@ -44,6 +44,12 @@ def test_a_kl_coefficient_that_has_adapted_stays_unless_it_is_given(stored, tmp_
     assert begun("ppo", tmp_path, fork=stored / "ppo", steps=4, clip_low=0.1)[0]["shaping.0"] == adapted
 
 
+def test_results_at_another_difficulty_are_not_the_forks_though_the_rows_are_the_same(stored, tmp_path):
+    _, notes = begun("ppo", tmp_path, fork=stored / "ppo", steps=4, difficulty=2)
+    assert "data has changed" not in notes
+    assert json.loads((tmp_path / "summary.json").read_text())["start"] is None
+
+
 def test_dpo_after_sft_takes_the_step_as_its_reference(stored, tmp_path):
     state, notes = begun("dpo", tmp_path / "dpo", fork=stored / "sft", task="tune", task_pairs=32, steps=4)
     assert_same(part(state, "frozen.reference"), part(arrays(stored / "sft", 2), "params"))
