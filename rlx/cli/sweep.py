@@ -9,9 +9,8 @@ import yaml
 from rlx.api import layers
 from rlx.api.setup import TrainOptions
 from rlx.cli.flags import Parser
-from rlx.cli.train import add_training_options
+from rlx.cli.train import add_training_options, peek_at_problem
 from rlx.errors import UserError
-from rlx.runs.forks import has_origin
 from rlx.sweeps.points import SweepOptions, default_name, underscored
 from rlx.sweeps.sweep import sweep
 
@@ -48,10 +47,7 @@ def _add_keyword_flags(parser: Parser, arguments: list[str]) -> None:
     """Add the flags of the first arm. A saved sweep or a file may bring others, which the API checks by name."""
     if arguments and not arguments[0].startswith("-"):
         algorithm = arguments[0].rpartition("=")[2]
-        given = Parser.peek(arguments, "task", "data", "model", "env", "fork")
-        if "fork" in given and "--resume" in arguments and not has_origin(given["fork"]):
-            del given["fork"]
-        add_training_options(parser, algorithm, layers.gather_options(algorithm, given))
+        add_training_options(parser, algorithm, layers.gather_options(algorithm, peek_at_problem(arguments)))
     else:
         parser.add_options("training", TrainOptions)
     parser.add_other_flags(arguments)

@@ -1,6 +1,7 @@
 """`rlx train`."""
 
 import inspect
+from typing import Any
 
 from rlx.api import catalog, layers
 from rlx.api.setup import TrainOptions, algorithm_factory, find_schemas
@@ -10,6 +11,7 @@ from rlx.config.schema import Count, Options, Size, Text, Values, parse
 from rlx.models.architecture import ShapeOptions
 from rlx.parallel import hosts
 from rlx.runs.folder import RunFolder
+from rlx.runs.forks import has_origin
 
 
 class HostOptions(Options):
@@ -36,13 +38,21 @@ def train_command(arguments: list[str]) -> None:
         parser.add_options("training", TrainOptions, "These are for online RL. `rlx train ALGO --help` has ALGO's.")
         parser.add_options("model", ShapeOptions)
     else:
-        algorithm, early = arguments[0], Parser.peek(arguments, "task", "data", "model", "env", "fork", "config", "out")
+        algorithm, early = arguments[0], peek_at_problem(arguments, "config", "out")
         folder = RunFolder(early.pop("out", ""))
         values = layers.gather_options(
             algorithm, early, early.pop("config", None), folder if "--resume" in arguments else None
         )
         add_training_options(parser, algorithm, values)
+        if "fork" in Parser.peek(arguments, "fork").keys() - values.keys():
+            parser.add_other_flags(arguments)  # They may be its task's, and the error to show is the missing parent.
     train(**{name: x for name, x in parser.read(arguments).items() if name not in HostOptions.model_fields})
+
+
+def peek_at_problem(arguments: list[str], *more: str) -> dict[str, Any]:
+    """Read the flags that bring further flags. A parent that is not there is left to the run, which may not need it."""
+    given = Parser.peek(arguments, "task", "data", "model", "env", "fork", *more)
+    return {name: x for name, x in given.items() if name != "fork" or has_origin(x)}
 
 
 def add_training_options(parser: Parser, algorithm: str, values: Values) -> None:

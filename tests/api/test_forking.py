@@ -155,6 +155,8 @@ def test_a_dry_run_says_what_differs(parent, tmp_path, capsys):
     assert main(f"train grpo --fork {parent.path}@2 --lr 0.5 --dry-run --out {tmp_path}/x".split()) == 0
     assert f"forked from {parent.path}@2: --lr was 0.01 and is now 0.5\n" in capsys.readouterr().out
     assert not (tmp_path / "x").exists()
+    assert main(f"train grpo --fork {parent.path}@9 --corruption 0.1".split()) == 2
+    assert "no checkpoint 9" in capsys.readouterr().err
 
 
 def test_the_step_may_be_named(parent, tmp_path):
