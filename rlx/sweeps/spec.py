@@ -35,20 +35,17 @@ def gather_sweep(
     from_file = _read(config) if config is not None else {}
     if "algorithm" in from_file:
         from_file = _layer_from_run(from_file, given)
-    values: dict[str, Any] = {}
-    for layer in (saved := _saved(folder, resume), from_file, given):
-        values = _add_layer(values, layer)
+    saved = _add_layer({}, _saved(folder, resume))
+    values = _add_layer(_add_layer(saved, from_file), given)
     if not values.get("arms"):
         missing = f"{folder.path} holds no sweep to resume: " if resume else ""
         raise UserError(f"{missing}name one or more algorithms to sweep")
     arms = values.pop("arms")
-    if "fork" in values and "seed" not in values and not saved:
+    if "fork" in values and "seed" not in values and not saved["arms"]:
         values["seed"] = open_origin(values["fork"]).run.options["seed"]
-    for layer, earlier in (
-        (values, saved),
-        *((arm, saved.get("arms", {}).get(name, {})) for name, arm in arms.items()),
-    ):
-        _pin_forks(layer, earlier)
+    _pin_forks(values, saved)
+    for name, arm in arms.items():
+        _pin_forks(arm, saved["arms"].get(name, {}))
     if all(takes_rows(arm["algorithm"]) for arm in arms.values()):
         for layer in (values, *arms.values()):
             layer |= with_sources(layer, folder.path)
