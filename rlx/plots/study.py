@@ -111,11 +111,11 @@ class Study:
 
         def key(run: Entry) -> str:
             if run.in_sweep:
-                return _as_text([run.source, run.arm, _without(run.options, over)])
+                return comparable([run.source, run.arm, _without(run.options, over)])
             shared = _without(run.config, [*over, "seed"]) or str(run.folder.path)
             # A repeat of a seed is no new seed. It is likelier a run from after a change to the code.
-            seen[whole := _as_text([run.config, run.summary.get("user_code") or {}])] += 1
-            return _as_text([shared, run.summary.get("user_code") or {}, seen[whole]])
+            seen[whole := comparable([run.config, run.summary.get("user_code") or {}])] += 1
+            return comparable([shared, run.summary.get("user_code") or {}, seen[whole]])
 
         lone = _groups([run for run in self.runs if not run.in_sweep], lambda run: run.algorithm)
         lines = []
@@ -213,7 +213,7 @@ def _merged(lines: Iterable[Line]) -> list[Line]:
 
 def _differing(runs: Sequence[Entry]) -> list[str]:
     options = dict.fromkeys(option for run in runs for option in run.config if option != "seed")
-    return [o for o in options if len({_as_text(run.config[o]) for run in runs if o in run.config}) > 1]
+    return [o for o in options if len({comparable(run.config[o]) for run in runs if o in run.config}) > 1]
 
 
 def _groups(items: Iterable[Any], key: Callable[[Any], str]) -> dict[str, list[Any]]:
@@ -231,5 +231,6 @@ def _without(options: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]
     return {name: value for name, value in options.items() if name not in names}
 
 
-def _as_text(value: Any) -> str:
-    return json.dumps(value, sort_keys=True, default=str)
+def comparable(value: Any) -> str:
+    """Return a text that is the same for equal options. A default of 5 comes back from a config as 5.0."""
+    return json.dumps(json.loads(json.dumps(value, default=str), parse_int=float), sort_keys=True)

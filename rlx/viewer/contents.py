@@ -11,7 +11,7 @@ from rlx.io import storage
 from rlx.io.credentials import scrubbed
 from rlx.plots import legends, style
 from rlx.plots.curves import is_crowded
-from rlx.plots.study import HELD_OUT, Line, Study, final_mean
+from rlx.plots.study import HELD_OUT, Line, Study, comparable, final_mean
 from rlx.runs.folder import CONFIG, METRICS, ROLLOUTS, SAMPLES
 from rlx.runs.sweep_index import Entry, option_text
 from rlx.viewer import curves
@@ -39,7 +39,6 @@ def contents(study: Study) -> dict[str, Any]:
     if len(metrics) < len(names):
         limits.append(f"This page holds {len(metrics)} of {len(names):,} metrics.")
     has_namesakes = len({run.run for run in runs}) < len(runs)
-    options = {run: {name: _text(value) for name, value in scrubbed(run.config).items()} for run in runs}
     return {
         "title": ", ".join(storage.absolute(source).name for source in study.sources),
         "written": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
@@ -47,7 +46,7 @@ def contents(study: Study) -> dict[str, Any]:
         "limits": limits,
         "shown": shown,
         "metrics": [curves.pack_metric(lines, metric, points) for metric in metrics],
-        "differing": _differing(options),
+        "differing": _differing(runs),
         "lines": [
             {"name": line.name, "final": _final(line, study.metric), **_look(looks.get(line.name), coloured)}
             for line in lines
@@ -55,8 +54,8 @@ def contents(study: Study) -> dict[str, Any]:
         "runs": [
             _describe(run)
             | {"id": str(run.folder.path) if has_namesakes else run.run, "line": place}
-            | {"options": list(options[run].items()), "curves": curves.pack_run(run, metrics, points)}
-            | {"rollouts": rollouts[run], "samples": samples[run]}
+            | {"options": [(name, _text(value)) for name, value in scrubbed(run.config).items()]}
+            | {"curves": curves.pack_run(run, metrics, points), "rollouts": rollouts[run], "samples": samples[run]}
             for place, line in enumerate(lines)
             for run in line.runs
         ],
@@ -98,12 +97,16 @@ def _describe(run: Entry) -> dict[str, Any]:
     return {"seed": run.seed, "status": status, "last": last, "events": events}
 
 
-def _differing(options: dict[Entry, dict[str, str]]) -> list[str]:
+def _differing(runs: Sequence[Entry]) -> list[str]:
     """Name the options that differ, with the swept ones first. A run that has not started has only those."""
-    started = {run for run in options if run.folder.has(CONFIG)}
-    swept = [name for run in options for name in run.options]
-    names = dict.fromkeys([*swept, *(name for own in options.values() for name in own if name != "seed")])
-    return [n for n in names if len({own.get(n) for run, own in options.items() if n in own or run in started}) > 1]
+    started = {run for run in runs if run.folder.has(CONFIG)}
+
+    def values(name: str) -> set[str]:
+        return {comparable(run.config.get(name)) for run in runs if name in run.config or run in started}
+
+    swept = [name for run in runs for name in run.options]
+    names = dict.fromkeys([*swept, *(name for run in runs for name in run.config if name != "seed")])
+    return [name for name in names if len(values(name)) > 1]
 
 
 def _text(value: Any) -> str:

@@ -80,9 +80,9 @@ def test_a_line_that_is_still_being_written_is_left_out(tmp_path):
     assert (shown["status"], shown["last"], shown["rollouts"]["steps"]) == ("unfinished", 10, [1, 2])
 
 
-def test_an_option_that_only_one_run_has_differs_and_a_credential_is_withheld(tmp_path):
-    write_run(tmp_path / "a", api_key="sk-0123456789abcdef")
-    write_run(tmp_path / "b", api_key="sk-0123456789abcdef", seed=1, fork="runs/a@b@4")
+def test_an_absent_option_differs_an_equal_number_does_not_and_a_credential_is_withheld(tmp_path):
+    write_run(tmp_path / "a", code_seconds=5, api_key="sk-0123456789abcdef")
+    write_run(tmp_path / "b", code_seconds=5.0, api_key="sk-0123456789abcdef", seed=1, fork="runs/a@b@4")
     page = rlx.view(tmp_path)
     assert data_of(page)["differing"] == ["fork"]
     assert data_of(page)["runs"][1]["events"] == [{"kind": "fork", "step": 4, "text": "Forked from runs/a@b."}]

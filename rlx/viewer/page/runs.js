@@ -70,7 +70,7 @@ function showLines() {
     // A sweep's lines are named by their options. Those of other runs are named by their folders.
     const unsaid = line.name.includes("=")
       ? []
-      : DATA.differing.filter((option) => valuesOf(line, option).length === 1);
+      : DATA.differing.filter((option) => option !== "fork" && valuesOf(line, option).length === 1);
     const told = unsaid.slice(0, MOST_OPTIONS_IN_LEGEND).map((option) => `${option}=${valuesOf(line, option)}`);
     const detail = el("span.name", {}, ` ${told.join(" ")}${unsaid.length > told.length ? "…" : ""}`);
     const cells = [el("td.setting", {}, key, name, detail), finalResult(line), el("td", {}, line.runs.map(seedButton))];
