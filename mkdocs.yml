@@ -57,9 +57,12 @@ nav:
       - docs/own-loop.md
       - docs/first-sweep.md
       - docs/paper-figure.md
+      - docs/collapse.md
   - Methods:
       - docs/tour.md
       - docs/methods.md
+      - docs/off-policy.md
+      - docs/distillation.md
       - docs/preferences.md
       - docs/control.md
       - docs/control-tabular.md
@@ -77,6 +80,7 @@ nav:
       - docs/models.md
   - Experiments:
       - docs/run-folder.md
+      - docs/watching.md
       - docs/metrics.md
       - docs/sweeps.md
       - docs/statistics.md
