@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import rlx
 from rlx.models.architecture import SIZES
 from tests.bucket import bucket  # noqa: F401
 
@@ -68,3 +69,18 @@ def one_layer():
 def users_environment():
     """For a command that should run as fast as it does for a user."""
     return {name: value for name, value in os.environ.items() if name not in FAST_COMPILATION}
+
+
+@pytest.fixture
+def needed_by(tmp_path):
+    """The options without which a published recipe cannot start."""
+
+    def options(name):
+        if name != "distill":
+            return {}
+        import optax
+
+        rlx.load("tiny", layers=1, width=32, heads=2).trainer(optax.sgd(0)).save(tmp_path / "teacher")
+        return {"teacher": str(tmp_path / "teacher")}
+
+    return options

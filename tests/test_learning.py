@@ -56,7 +56,7 @@ def test_countdown_is_learned_on_its_training_prompts(before_and_after, tmp_path
 
 def test_every_other_recipe_learns_with_its_defaults(tmp_path, users_environment):
     """In a sweep, so that they share a warm start."""
-    on_track = [name for name in PUBLISHED if name not in ("grpo", *OWN_TASKS)]
+    on_track = [name for name in PUBLISHED if name not in ("grpo", "distill", *OWN_TASKS)]
     for number, names in enumerate((on_track, *([name] for name in OWN_TASKS))):
         command = [sys.executable, "-m", "rlx", "sweep", *names, "--seeds", "1", "--out", tmp_path / str(number)]
         subprocess.run(command, env=users_environment, check=True)

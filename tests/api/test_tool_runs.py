@@ -205,8 +205,8 @@ def test_options_that_do_not_fit_are_refused(options, cause):
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_every_recipe_takes_tools(name):
-    assert setup_of(name, task="lookup").learner.step.grader.dialogue.has_tools
+def test_every_recipe_takes_tools(name, needed_by):
+    assert setup_of(name, task="lookup", **needed_by(name)).learner.step.grader.dialogue.has_tools
 
 
 class Echo:

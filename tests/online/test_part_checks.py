@@ -104,8 +104,8 @@ def test_a_part_that_is_written_for_one_size_passes(recipe, capsys):
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_the_published_recipes_pass_the_check_that_they_skip(name, one_layer):
-    options = {"task": "key-door", "difficulty": 3, "lora_rank": 2} if name == "hcapo" else EQUAL
+def test_the_published_recipes_pass_the_check_that_they_skip(name, one_layer, needed_by):
+    options = {"task": "key-door", "difficulty": 3, "lora_rank": 2} if name == "hcapo" else EQUAL | needed_by(name)
     assert check_shapes(set_up(name, options, open_model("tiny"), Display(quiet=True)).learner) is None
 
 

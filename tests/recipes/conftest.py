@@ -1,8 +1,6 @@
 import numpy as np
-import optax
 import pytest
 
-import rlx
 from rlx.models.base import Prompts
 from rlx.rollout.rollout import Rollout
 
@@ -23,16 +21,3 @@ def rollout_of():
         return rollout.replace(**{name: np.array(value) for name, value in fields.items()})
 
     return make
-
-
-@pytest.fixture
-def needed_by(tmp_path):
-    """The options without which a published recipe cannot start."""
-
-    def options(name):
-        if name != "distill":
-            return {}
-        rlx.load("tiny", layers=1, width=32, heads=2).trainer(optax.sgd(0)).save(tmp_path / "teacher")
-        return {"teacher": str(tmp_path / "teacher")}
-
-    return options
