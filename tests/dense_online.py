@@ -14,7 +14,7 @@ import optax
 
 from rlx.generation.decoding import Decoding
 from rlx.models.base import Prompts
-from rlx.online.recipe import Models, Sizes, Tokens
+from rlx.online.parts import Models, Sizes, Tokens
 from rlx.online.update import Settings, State, Updater
 from rlx.parallel import devices
 from rlx.recipes import KLPenalty

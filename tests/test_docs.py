@@ -2,15 +2,19 @@
 
 import ast
 import dataclasses
+import json
 import pkgutil
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
+import pandas
 import pytest
 
+import rlx
 from docs import hooks
 from rlx import control
 from rlx.api import jobs
@@ -27,6 +31,7 @@ PAGES = [ROOT / "README.md", ROOT / "BUILD.md", ROOT / "CONTRIBUTING.md", *sorte
 TEXT = {page.stem: page.read_text(encoding="utf-8") for page in PAGES}
 # Each of these pages uses what the earlier ones wrote.
 NEWCOMERS_PATH = ("first-run", "own-data", "own-method", "own-loop", "first-sweep", "paper-figure")
+AS_WRITTEN = ("README", "collapse")  # Tests of their own run these with all their steps.
 FENCE = re.compile(r'^```(\w+)(?: title="(.*?)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
 
 
@@ -184,7 +189,7 @@ def examples(page):
 @pytest.mark.learning
 @pytest.mark.parametrize(
     "pages",
-    [NEWCOMERS_PATH, *((page,) for page in TEXT if examples(page) and page not in (*NEWCOMERS_PATH, "README"))],
+    [NEWCOMERS_PATH, *((page,) for page in TEXT if examples(page) and page not in (*NEWCOMERS_PATH, *AS_WRITTEN))],
     ids=lambda pages: pages[0],
 )
 def test_examples_run(pages, folder, few_steps):
@@ -212,3 +217,16 @@ def test_the_readmes_python_learns(folder):
 @pytest.mark.learning
 def test_the_control_pages_python_prints_what_it_says(folder):
     assert run_as_written("control")["final"]["return"] == -4
+
+
+@pytest.mark.learning
+def test_the_tutorials_run_collapses_and_its_forks_recover(folder, users_environment):
+    for command in (command for block in examples("collapse") for command in lines(block.code)):
+        subprocess.run([sys.executable, "-m", "rlx", *arguments(command)], env=users_environment, check=True)
+    greedy = rlx.results("runs/stale").set_index("step")["eval/greedy_accuracy"].dropna()
+    assert greedy[50] > 0.6 and greedy.loc[60:].min() < greedy[50] - 0.3
+    advice = json.loads(Path("runs/stale/summary.json").read_text())["advice"]
+    assert any("moved far" in warning["text"] for warning in advice)
+    assert all(Path("runs", name, "view.html").stat().st_size > 100_000 for name in ("stale", "remedies"))
+    scores = pandas.read_csv("runs/remedies/results.csv").groupby("arm")["pass@1"].mean()
+    assert scores.drop("unchanged").min() > scores["unchanged"] + 0.15

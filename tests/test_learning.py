@@ -54,6 +54,16 @@ def test_countdown_is_learned_on_its_training_prompts(before_and_after, tmp_path
     assert rewards.tail(20).mean() >= rewards.head(20).mean() + 0.10
 
 
+def test_a_student_of_a_trained_teacher_reaches_its_accuracy(tmp_path, users_environment):
+    teacher, student = tmp_path / "teacher", tmp_path / "student"
+    for words in (["grpo", "--out", teacher], ["distill", "--teacher", teacher, "--seed", "1", "--out", student]):
+        subprocess.run(
+            [sys.executable, "-m", "rlx", "train", *words, "--steps", "100"], env=users_environment, check=True
+        )
+    summary = json.loads((student / "summary.json").read_text())
+    assert summary["start"]["greedy_accuracy"] < 0.3 and summary["final"]["greedy_accuracy"] >= 0.8
+
+
 def test_every_other_recipe_learns_with_its_defaults(tmp_path, users_environment):
     """In a sweep, so that they share a warm start."""
     on_track = [name for name in PUBLISHED if name not in ("grpo", "distill", *OWN_TASKS)]

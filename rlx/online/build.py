@@ -112,7 +112,8 @@ def _memory_needs(learner: OnlineLearner, options: OnlineOptions, shape: BatchSh
     needs = training_needs(learner, network, shape, options.microbatches)._replace(sampling=sampling)
     # Two later rollouts are underway during an update, each with its own copy of the weights.
     ahead = 2 * (tree_bytes(weights.params) + in_training // devices.count()) if options.staleness else 0
-    return needs._replace(weights=needs.weights + ahead)
+    old = tree_bytes(weights.params) if "vocabulary" in learner.settings[0].recipe.needs else 0
+    return needs._replace(weights=needs.weights + ahead + old)
 
 
 ONLINE = Method(Recipe, OnlineOptions, online_defaults, build_online)

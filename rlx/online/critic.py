@@ -7,7 +7,8 @@ from rlx import kernels
 from rlx.models.base import LanguageModel
 from rlx.models.logprobs import Head, init_scalar_head, scalar_head
 from rlx.models.network import Network, Params
-from rlx.online.recipe import Critic, Metrics
+from rlx.online.parts import Metrics
+from rlx.online.recipe import Critic
 from rlx.rollout.rollout import Rollout, masked_mean
 from rlx.training.optimizer import Optimizer
 from rlx.training.update import TrainState

@@ -9,7 +9,8 @@ import numpy as np
 
 from rlx.errors import UserError
 from rlx.models.network import Params, Weights
-from rlx.online.recipe import Recipe, Sizes
+from rlx.online.parts import Sizes
+from rlx.online.recipe import Recipe
 from rlx.online.update import State
 from rlx.parallel import devices
 from rlx.supervised.learner import Frozen

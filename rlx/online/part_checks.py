@@ -17,7 +17,8 @@ import numpy as np
 from rlx.errors import UserError, first_line, suggestion
 from rlx.models.base import Prompts
 from rlx.online.learner import OnlineLearner
-from rlx.online.recipe import NEEDS, Estimate, Estimator, Keep, LossTerm, Models, Recipe, Shaping, Sizes
+from rlx.online.parts import NEEDS, Estimate, Estimator, Keep, LossTerm, Models, Shaping, Sizes
+from rlx.online.recipe import Recipe
 from rlx.online.step import as_arrays
 from rlx.online.update import Estimated, loss_inputs
 from rlx.rollout.rollout import Rollout

@@ -11,7 +11,7 @@ from rlx.generation.engine import Completions, generate
 from rlx.models.base import Prompts
 from rlx.models.network import Params
 from rlx.online import critic, off_policy
-from rlx.online.recipe import Estimate, Keep, Metrics, Sizes
+from rlx.online.parts import Estimate, Keep, Metrics, Sizes
 from rlx.online.update import Estimated, Settings, State, Updater
 from rlx.parallel import devices
 from rlx.parallel.members import largest_of_members, repeat

@@ -15,7 +15,8 @@ from rlx.models.network import Network, Params
 from rlx.online import critic
 from rlx.online.curriculum import Tally
 from rlx.online.off_policy import Correction, gap_metrics, stale_weights
-from rlx.online.recipe import Estimate, Metrics, Models, Recipe, Tokens
+from rlx.online.parts import Estimate, Metrics, Models, Tokens
+from rlx.online.recipe import Recipe
 from rlx.rewards.composition import Composition
 from rlx.rollout.rollout import Rollout, masked_mean
 from rlx.training.optimizer import Optimizer

@@ -8,21 +8,8 @@ from rlx.models.base import Prompts, Sequences
 from rlx.models.logprobs import hidden_states, logprobs
 from rlx.online.advice import RecentSteps, ResolvedRun
 from rlx.online.curriculum import PromptHistory
-from rlx.online.recipe import (
-    Critic,
-    Estimate,
-    Estimator,
-    Keep,
-    LossTerm,
-    Metrics,
-    Models,
-    Part,
-    Recipe,
-    Shaped,
-    Shaping,
-    Sizes,
-    Tokens,
-)
+from rlx.online.parts import Estimate, Estimator, Keep, LossTerm, Metrics, Models, Part, Shaped, Shaping, Sizes, Tokens
+from rlx.online.recipe import Critic, Recipe
 from rlx.recipes.declare import PUBLISHED, extends
 from rlx.recipes.parts import GAE, Clipped, EntropyBonus, GroupZScore, KLPenalty, KLReward, ScoreFunction, WithinGroups
 from rlx.rollout.rollout import Rollout

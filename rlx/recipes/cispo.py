@@ -6,7 +6,8 @@ from pydantic import PositiveFloat
 
 from rlx.config.schema import Idle
 from rlx.kernels import token_ratio
-from rlx.online.recipe import LossTerm, Metrics, Recipe, Tokens
+from rlx.online.parts import LossTerm, Metrics, Tokens
+from rlx.online.recipe import Recipe
 from rlx.recipes.declare import ONE_UPDATE, SEVERAL_UPDATES, Ddof, published
 from rlx.recipes.parts import GroupZScore
 

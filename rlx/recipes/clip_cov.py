@@ -7,7 +7,8 @@ from pydantic import Field
 
 from rlx.kernels import token_ratio
 from rlx.online.advice import ResolvedRun
-from rlx.online.recipe import Metrics, Recipe, Tokens
+from rlx.online.parts import Metrics, Tokens
+from rlx.online.recipe import Recipe
 from rlx.recipes.declare import SEVERAL_UPDATES, ClipHigh, ClipLow, Ddof, published
 from rlx.recipes.parts import Clipped, GroupZScore
 from rlx.rollout.rollout import masked_mean

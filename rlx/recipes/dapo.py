@@ -8,7 +8,8 @@ from pydantic import Field
 from rlx.config.schema import Follows, Idle, Values
 from rlx.kernels import overlong_penalty, token_ratio
 from rlx.online.advice import ResolvedRun
-from rlx.online.recipe import Keep, Recipe, Shaped, Shaping
+from rlx.online.parts import Keep, Shaped, Shaping
+from rlx.online.recipe import Recipe
 from rlx.recipes.declare import SEVERAL_UPDATES, ClipHigh, ClipLow, Ddof, Share, TokenLevelLoss, published
 from rlx.recipes.parts import Clipped, GroupZScore
 from rlx.rollout.rollout import Rollout, masked_mean

@@ -6,7 +6,8 @@ from pydantic import NonNegativeFloat
 
 from rlx.kernels import kl_estimate, token_ratio
 from rlx.online.advice import ResolvedRun
-from rlx.online.recipe import Estimate, Estimator, Models, Recipe
+from rlx.online.parts import Estimate, Estimator, Models
+from rlx.online.recipe import Recipe
 from rlx.recipes.declare import ClipHigh, ClipLow, published
 from rlx.recipes.parts import Clipped, GroupZScore
 from rlx.rollout.rollout import Rollout, masked_mean
@@ -18,7 +19,7 @@ def distill(
     clip_low: ClipLow = 0.2,
     clip_high: ClipHigh = 0.2,
 ) -> Recipe:
-    """On-policy distillation (Thinking Machines, 2025): the student samples, and a teacher grades every token.
+    """On-policy distillation (arXiv:2306.13649): the student samples, and a teacher grades every token.
 
         A_it = log pi_teacher(y_it) - log pi_old(y_it) + reward_coef z(r)_i
         J = mean over all tokens of min(rho_it A_it, clip(rho_it, 1 - clip_low, 1 + clip_high) A_it)

@@ -7,7 +7,8 @@ from pydantic import PositiveFloat
 
 from rlx.config.schema import Idle
 from rlx.kernels import token_ratio
-from rlx.online.recipe import LossTerm, Metrics, Recipe, Tokens
+from rlx.online.parts import LossTerm, Metrics, Tokens
+from rlx.online.recipe import Recipe
 from rlx.recipes.declare import SEVERAL_UPDATES, published
 from rlx.recipes.parts import GroupZScore, clip_metrics
 

@@ -3,7 +3,8 @@ from typing import Annotated, Any
 from flax import struct
 
 from rlx.kernels import decoupled_normalize, group_normalize
-from rlx.online.recipe import Estimate, Models, Recipe
+from rlx.online.parts import Estimate, Models
+from rlx.online.recipe import Recipe
 from rlx.recipes.declare import extends, published
 from rlx.recipes.grpo import grpo
 from rlx.recipes.parts import WithinGroups

@@ -6,7 +6,8 @@ from flax import struct
 from rlx.config.schema import Count, Idle
 from rlx.kernels import group_normalize, token_ratio
 from rlx.online.advice import ResolvedRun
-from rlx.online.recipe import Estimate, Models, Recipe
+from rlx.online.parts import Estimate, Models
+from rlx.online.recipe import Recipe
 from rlx.recipes.declare import ClipHigh, ClipLow, Ddof, KLCoef, published
 from rlx.recipes.parts import Clipped, GroupZScore, KLPenalty, WithinGroups, reward_to_go
 from rlx.rollout.rollout import Rollout

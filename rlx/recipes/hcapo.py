@@ -8,7 +8,8 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from rlx.config.schema import Idle
 from rlx.kernels import group_normalize
 from rlx.models.logprobs import logprobs
-from rlx.online.recipe import Estimate, Models, Recipe
+from rlx.online.parts import Estimate, Models
+from rlx.online.recipe import Recipe
 from rlx.recipes.declare import Share, extends, idle_at_zero, published
 from rlx.recipes.grpo import grpo
 from rlx.recipes.parts import WithinGroups

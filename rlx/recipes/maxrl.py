@@ -5,7 +5,8 @@ import jax.numpy as jnp
 
 from rlx.kernels import group_normalize, token_ratio
 from rlx.online.advice import ResolvedRun
-from rlx.online.recipe import Estimate, Models, Recipe
+from rlx.online.parts import Estimate, Models
+from rlx.online.recipe import Recipe
 from rlx.recipes.declare import ClipHigh, ClipLow, published
 from rlx.recipes.parts import Clipped, WithinGroups, lone_weight_warnings
 from rlx.rollout.rollout import Rollout

@@ -9,7 +9,7 @@ from flax import struct
 
 from rlx import kernels
 from rlx.online.advice import RecentSteps, ResolvedRun
-from rlx.online.recipe import Estimate, Estimator, LossTerm, Metrics, Models, Shaped, Shaping, Tokens
+from rlx.online.parts import Estimate, Estimator, LossTerm, Metrics, Models, Shaped, Shaping, Tokens
 from rlx.rollout.rollout import Rollout, masked_mean
 
 _LOW_LAMBDA = 0.1

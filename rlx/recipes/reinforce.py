@@ -4,7 +4,8 @@ import jax.numpy as jnp
 from flax import struct
 
 from rlx import kernels
-from rlx.online.recipe import Estimate, Estimator, Models, Recipe
+from rlx.online.parts import Estimate, Estimator, Models
+from rlx.online.recipe import Recipe
 from rlx.recipes.declare import KLCoef, published
 from rlx.recipes.parts import KLReward, ScoreFunction
 from rlx.rollout.rollout import Rollout

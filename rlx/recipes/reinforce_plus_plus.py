@@ -4,7 +4,8 @@ import jax.numpy as jnp
 from flax import struct
 
 from rlx.kernels import token_ratio
-from rlx.online.recipe import Estimate, Estimator, Models, Recipe
+from rlx.online.parts import Estimate, Estimator, Models
+from rlx.online.recipe import Recipe
 from rlx.recipes.declare import SEVERAL_UPDATES, ClipHigh, ClipLow, KLCoef, published
 from rlx.recipes.parts import Clipped, KLReward, reward_to_go, whiten
 from rlx.rollout.rollout import Rollout

@@ -1,7 +1,8 @@
 from typing import Any
 
 from rlx import kernels
-from rlx.online.recipe import Estimate, Models, Recipe
+from rlx.online.parts import Estimate, Models
+from rlx.online.recipe import Recipe
 from rlx.recipes.declare import KLCoef, published
 from rlx.recipes.parts import KLReward, ScoreFunction, WithinGroups
 from rlx.rollout.rollout import Rollout

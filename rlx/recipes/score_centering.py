@@ -7,7 +7,8 @@ from pydantic import Field
 
 from rlx.online.advice import ResolvedRun
 from rlx.online.off_policy import Correction
-from rlx.online.recipe import LossTerm, Metrics, Recipe, Tokens
+from rlx.online.parts import LossTerm, Metrics, Tokens
+from rlx.online.recipe import Recipe
 from rlx.recipes.declare import ONE_UPDATE, SEVERAL_UPDATES, Ddof, Share, published
 from rlx.recipes.parts import GroupZScore
 

@@ -5,7 +5,8 @@ from pydantic import NonNegativeFloat
 
 from rlx.config.schema import Count, Follows, Idle
 from rlx.kernels import token_ratio, token_weights
-from rlx.online.recipe import Critic, LossTerm, Metrics, Recipe, Tokens
+from rlx.online.parts import LossTerm, Metrics, Tokens
+from rlx.online.recipe import Critic, Recipe
 from rlx.recipes.declare import SEVERAL_UPDATES, ClipHigh, ClipLow, CriticLrScale, Lambda, TokenLevelLoss, published
 from rlx.recipes.parts import GAE, Clipped
 from rlx.rollout.rollout import Rollout

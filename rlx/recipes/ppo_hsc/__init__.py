@@ -10,7 +10,8 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from rlx.config.schema import Count, Idle
 from rlx.models.logprobs import hidden_states
 from rlx.online.learner import OnlineLearner
-from rlx.online.recipe import Estimate, Estimator, Models, Recipe, Sizes
+from rlx.online.parts import Estimate, Estimator, Models, Sizes
+from rlx.online.recipe import Recipe
 from rlx.online.update import State
 from rlx.recipes.declare import Share, extends, idle_at_zero, published
 from rlx.recipes.ppo import ppo
