@@ -4,6 +4,15 @@ const FOLD = { above: 400, head: 220, tail: 100 }; // In tokens. The answer is u
 const DARKEST_NATS = 5;
 const BRIEF_TURN = 16; // In characters.
 
+// A class for each shade is much quicker than a style on each token.
+const SHADES = 20;
+const shadeRules = ["warm", "cool"].flatMap((hue) =>
+  Array.from({ length: SHADES + 1 }, (_, level) => {
+    return `.${hue}-${level} { background: rgb(var(--${hue}) / calc(var(--darkest) * ${level / SHADES})) }`;
+  }),
+);
+document.head.append(el("style", {}, shadeRules));
+
 const asText = (value) => (typeof value === "string" ? value : (JSON.stringify(value) ?? ""));
 const isConversation = (value) => Array.isArray(value) && value.length > 0 && value.every((message) => message?.role);
 
@@ -39,9 +48,9 @@ function token(row, at) {
   const advantage = row.advantages?.[at] ?? row.advantage ?? 0;
   const [hue, strength] =
     state.shade === "advantage"
-      ? [advantage < 0 ? "--warm" : "--cool", Math.abs(advantage) / 2]
-      : ["--warm", Math.sqrt(Math.max(0, -logprob / 1000) / DARKEST_NATS)];
-  span.style.backgroundColor = `rgb(var(${hue}) / calc(var(--darkest) * ${Math.min(1, strength).toFixed(2)}))`;
+      ? [advantage < 0 ? "warm" : "cool", Math.abs(advantage) / 2]
+      : ["warm", Math.sqrt(Math.max(0, -logprob / 1000) / DARKEST_NATS)];
+  span.className += ` ${hue}-${Math.round(SHADES * Math.min(1, strength))}`;
   return span;
 }
 
