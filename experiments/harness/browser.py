@@ -13,7 +13,7 @@ _FLAGS = "--headless --disable-gpu --disable-quic --no-first-run --disable-backg
 _FLAGS += "--disable-component-update --disable-sync"
 _WHEN_DRAWN = """
 const done = arguments[0];
-const check = () => document.body.ariaBusy === "false"
+const check = () => document.body.ariaBusy === "false" && [...charts.values()].every((x) => x.view.has_finished())
   ? requestAnimationFrame(() => setTimeout(() => done(performance.now() / 1000)))
   : setTimeout(check, 5);
 check();

@@ -117,9 +117,9 @@ def test_a_drag_zooms_every_chart_and_chooses_no_step(page, run):
     ).release().perform()
     first, second = page.run(spans)
     assert first == second < 5
-    assert page.texts(".prompt")[0] == "prompt 10.0"
     page.point_at(".canvas").double_click().perform()
     assert min(page.run(spans)) > 10
+    assert page.texts(".prompt")[0] == "prompt 10.0"
 
 
 def test_search_and_filters_cover_all_steps(page, run):

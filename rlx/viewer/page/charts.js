@@ -46,7 +46,10 @@ class Chart {
     this.plot.x_range.change.connect(() => zoomTo(this.plot.x_range));
     this.canvas.onpointerdown = (event) => (this.pressed = event);
     this.canvas.onclick = (event) => this.click(event);
-    this.canvas.ondblclick = () => zoomOut();
+    this.canvas.ondblclick = () => {
+      zoomOut();
+      choose(this.beforeClick); // Its first click was not meant to choose a step.
+    };
     this.canvas.onpointermove = (event) => this.hover(event);
     this.canvas.onpointerleave = (event) => tip(event);
   }
@@ -179,6 +182,7 @@ class Chart {
   click(event) {
     const isDrag = Math.hypot(event.clientX - this.pressed.clientX, event.clientY - this.pressed.clientY) > 4;
     if (isDrag || event.detail > 1) return;
+    this.beforeClick = { step: state.step, run: state.run };
     const { step, found } = this.under(event);
     const near = found.filter(({ pixels }) => pixels < 8).map(({ line }) => line);
     const stays = !near.length || near.includes(DATA.lines[state.run.line]);
@@ -251,8 +255,9 @@ async function showCharts() {
     chart.drawn = { run, hidden };
     chart.markStep(series);
   });
-  const paint = async (chart) => (chart.view ??= await Bokeh.Plotting.show(chart.plot, chart.canvas)).ready;
-  await Promise.all([...charts.values()].map(paint));
+  // Nothing waits for `view.ready`, which may never settle if one repaint overtakes another.
+  const show = async (chart) => (chart.view ??= await Bokeh.Plotting.show(chart.plot, chart.canvas));
+  await Promise.all([...charts.values()].map(show));
 }
 
 function showMetricChoice() {
