@@ -42,7 +42,6 @@ def measure(w: Workload) -> dict[str, float]:
     fresh, stale = (seconds_a_step(w, computing, staleness=staleness) for staleness in (0, 1))
     return {
         "step_s": computing,
-        "log_s": statistics.median(logging),
         "log_share": statistics.median(logging) / computing,
         "staleness_0_s": fresh,
         "staleness_1_s": stale,
@@ -52,8 +51,11 @@ def measure(w: Workload) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=24, help="Of each run. The first two and last two are not timed.")
-    print(json.dumps(measure(dataclasses.replace(WORKLOADS["tiny"], steps=parser.parse_args().steps))))
+    parser.add_argument("--rounds", type=int, default=3, help="How often to take the three runs in turn.")
+    rounds = [measure(dataclasses.replace(WORKLOADS["tiny"], steps=14)) for _ in range(parser.parse_args().rounds)]
+    for each in rounds:
+        print(json.dumps(each))
+    print(json.dumps({f"median {name}": statistics.median(x[name] for x in rounds) for name in rounds[0]}))
 
 
 if __name__ == "__main__":

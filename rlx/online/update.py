@@ -164,13 +164,15 @@ class Updater:
             step=state.step,
             microbatches=self.microbatches,
         )
+        known = self._known_outputs(recipe, minibatch)
         policy = descend(
             functools.partial(self._loss, settings, minibatch, state.step, key),
             functools.partial(self._bind, settings, old_params),
             TrainState(state.params, state.optimizer),
-            known=self._known_outputs(settings, minibatch),
+            known=known,
+            is_guess=known is not None and not self.is_on_policy,
         )
-        if self.is_on_policy or self.is_old_stale(settings):
+        if self.has_one_update or self.is_old_stale(settings):
             gap = gap_metrics(policy.outputs["logp"], minibatch.sampler_logprobs, policy.computed)
         else:
             gap = gap_metrics(rollout.logprobs, minibatch.sampler_logprobs, rollout.mask)
@@ -192,21 +194,17 @@ class Updater:
             state = _either(rollout.mask.any(), state, before)
         return state, metrics
 
-    def _known_outputs(self, settings: Settings, minibatch: Estimated) -> Metrics | None:
-        """Return the policy's outputs where they are known to rounding, which spares a forward pass.
+    def _known_outputs(self, recipe: Recipe, minibatch: Estimated) -> Metrics | None:
+        """Return what may stand in for the policy's outputs, which spares a forward pass.
 
-        That rounding is harmless to a term that treats each completion alone, but it would move a statistic of the
-        whole minibatch, such as a quantile, between blocks.
+        A stand-in is harmless to a term that treats each completion alone, but it would move a statistic of the whole
+        minibatch, such as a quantile, between blocks.
         """
-        recipe, rollout = settings.recipe, minibatch.rollout
         compares = any(x.compares_completions or not type(x).__module__.startswith("rlx.") for x in recipe.terms)
-        if compares or "vocabulary" in recipe.needs or not self.has_one_update or self.is_old_stale(settings):
+        if compares or "vocabulary" in recipe.needs:
             return None
-        if self.staleness:
-            return None if "entropy" in recipe.needs else {"logp": rollout.logprobs}
-        return {"logp": minibatch.sampler_logprobs} | (
-            {"entropy": rollout.entropies} if "entropy" in recipe.needs else {}
-        )
+        logp = minibatch.sampler_logprobs if self.has_one_update else minibatch.rollout.logprobs
+        return {"logp": logp} | ({"entropy": minibatch.rollout.entropies} if "entropy" in recipe.needs else {})
 
     def _bind(self, settings: Settings, old_params: Params | None, params: Params) -> tuple[LanguageModel, Head]:
         model, temperature = self.network.bind(params), settings.decoding.temperature

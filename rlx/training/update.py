@@ -44,6 +44,7 @@ def update(
     *,
     microbatches: int = 1,
     known: Any = None,
+    is_guess: bool = False,
     lr_scale: Any = 1.0,
 ) -> Updated:
     """Take one step of `optimizer` down the gradient of `loss`.
@@ -52,21 +53,27 @@ def update(
         step: the place in the learning rate's schedule.
         known: the model's outputs to rounding, such as the sampler's, or any at all for a loss that is linear. They
             spare a forward pass, by standing in for the rows outside a block while its gradient is taken.
+        is_guess: `known` may be far off, which does for a loss that treats each row alone. The forward pass is then
+            made only for the rows that seem to have no gradient.
     """
-    gradients, outputs, computed = _gradients(loss, bind, state.params, batch, microbatches, known)
+    gradients, outputs, computed = _gradients(loss, bind, state.params, batch, microbatches, known, is_guess)
     value, metrics = loss(outputs)
     params, moments, optimizer_metrics = optimizer.apply(gradients, state.optimizer, state.params, step, lr_scale)
     return Updated(TrainState(params, moments), {**metrics, **optimizer_metrics, "loss": value}, outputs, computed)
 
 
 def _gradients(
-    loss: Loss, bind: Bind, params: Params, batch: Sequences, microbatches: int, known: Any
+    loss: Loss, bind: Bind, params: Params, batch: Sequences, microbatches: int, known: Any, is_guess: bool
 ) -> tuple[Params, Any, jax.Array]:
-    def forward(params: Params) -> Any:
-        return token_outputs(*bind(params), batch, microbatches)
+    def forward(params: Params, mask: jax.Array = batch.mask) -> Any:
+        return token_outputs(*bind(params), batch._replace(mask=mask), microbatches)
 
     def loss_gradient(outputs: Any) -> Any:
         return masked(jax.grad(lambda outputs: loss(outputs)[0])(outputs), batch.mask)
+
+    def in_rows_with(cotangents: Any) -> jax.Array:
+        is_set = [(x != 0).any(tuple(range(2, x.ndim))) for x in jax.tree.leaves(cotangents)]
+        return batch.mask & jnp.stack(is_set).any(0)[..., None]
 
     model, _ = bind(params)
     if Packing(model, batch, microbatches).is_one_block:  # One pass does it all, and no sum of gradients is held.
@@ -75,8 +82,10 @@ def _gradients(
 
     outputs = forward(params) if known is None else masked(known, batch.mask)
     cotangents = loss_gradient(outputs)
-    has_gradient = jnp.stack([(x != 0).any(tuple(range(2, x.ndim))) for x in jax.tree.leaves(cotangents)]).any(0)
-    needed = batch.mask & has_gradient[..., None]
+    needed = in_rows_with(cotangents)
+    if is_guess:
+        outputs = jax.tree.map(jnp.add, masked(outputs, needed), forward(params, batch.mask & ~needed))
+        needed |= in_rows_with(loss_gradient(outputs))
 
     def add_block(block: Block, sums: tuple[Params, Any]) -> tuple[Params, Any]:
         entries, pull_back = jax.vjp(lambda params: block.outputs(*bind(params)), params)
@@ -95,4 +104,5 @@ def _gradients(
     )
     if known is None:
         return gradients, outputs, batch.mask
-    return gradients, jax.tree.map(jnp.add, masked(fresh, needed), masked(outputs, ~needed)), needed
+    outputs = jax.tree.map(jnp.add, masked(fresh, needed), masked(outputs, ~needed))
+    return gradients, outputs, batch.mask if is_guess else needed

@@ -92,6 +92,17 @@ def test_the_gap_is_between_the_trainer_and_the_sampler(correction):
     assert {name: metrics[f"sampling/{name}"] for name in expected} == pytest.approx(expected, rel=1e-4)
 
 
+def test_a_tied_row_that_the_reference_itself_sampled_still_pays_the_kl():
+    """At the sampler's log-probabilities it has no gradient, so they must not decide which rows are skipped."""
+    rollout = rollout_of([[[0], [1]], [[2], [2]]], np.ones((2, 2)), np.ones((2, 2)))
+    rollout = rollout.replace(ref_logprobs=np.log(softmax(STALE))[rollout.tokens])
+    change, _ = step_of(grpo(kl_coef=1), rollout, STALE, microbatches=4, staleness=1)
+    expected = np.mean(
+        [(softmax(STALE) / softmax(NOW) - 1)[n] * (np.eye(3)[n] - softmax(NOW)) for n in (0, 1, 2, 2)], 0
+    )
+    np.testing.assert_allclose(change, expected, atol=1e-5)
+
+
 @pytest.mark.parametrize("staleness", [1, 3])
 def test_the_ring_gives_the_weights_of_so_many_steps_ago(staleness):
     """The weights with which step s begins are the number s."""
