@@ -60,7 +60,7 @@ class StepRollout:
             "correct": rollout.correct[at].item(),
             "truncated": rollout.truncated[at].item(),
             "length": len(own),
-            **({"messages": [message for turn in episode.turns for message in turn.messages]} if episode else {}),
+            **({"messages": episode.messages} if episode else {}),
         }
 
     def _tokens(self, group: int, index: int) -> dict[str, Any]:

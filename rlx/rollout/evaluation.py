@@ -109,10 +109,7 @@ class Evaluator:
 
 
 def _chats(episodes: Sequence[Episode] | None, shape: tuple[int, ...]) -> np.ndarray | None:
-    if episodes is None:
-        return None
-    chats = ([message for turn in episode.turns for message in turn.messages] for episode in episodes)
-    return np.fromiter(chats, object).reshape(shape)
+    return None if episodes is None else np.fromiter((x.messages for x in episodes), object).reshape(shape)
 
 
 class NamedEvaluators:

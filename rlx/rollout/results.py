@@ -147,13 +147,17 @@ class Results:
                 "correct": None if np.isnan(correct[at]) else bool(correct[at]),
                 **({} if total is None else {"reward": total[at].item()}),
                 "rewards": dict(zip(self.rewards.names, graded.rewards[at].tolist(), strict=True)),
+                **({} if graded.messages is None else {"messages": graded.messages[at]}),
             }
 
         def line(at: tuple[int, ...]) -> dict[str, Any]:
             found = {"group": at[0], "greedy": at[1] == self.samples, **sample(at)}
             found |= {f"rewards/{name}": score for name, score in found.pop("rewards").items()}
-            found |= {"truncated": bool(graded.truncated[at]), "length": int(graded.lengths[at]), "row": rows[at[0]]}
-            return found if graded.messages is None else found | {"messages": graded.messages[at]}
+            return found | {
+                "truncated": bool(graded.truncated[at]),
+                "length": int(graded.lengths[at]),
+                "row": rows[at[0]],
+            }
 
         if self.lists_all:
             return list(map(line, np.ndindex(correct.shape)))

@@ -70,6 +70,11 @@ class Episode:
         return " ".join(map("".join, shown))
 
     @property
+    def messages(self) -> Messages:
+        """The whole conversation after the prompt."""
+        return [message for turn in self.turns for message in turn.messages]
+
+    @property
     def completion(self) -> str | Messages:
         """What rewards receive. Messages end with the assistant's, so no tool's output passes for an answer."""
         if not self.has_tools:

@@ -17,7 +17,7 @@ MAX_POINTS = 1_000_000
 _CURVE_POINTS = (50, 2000)
 
 _SHOWN_AT_FIRST = 6
-_SAMPLER_GAP = "sampling/sampling_logp_difference/mean"
+_SAMPLER_GAP = "sampling/kl"
 
 
 def metric_names(runs: Sequence[Entry], score: str) -> tuple[list[str], list[str]]:
