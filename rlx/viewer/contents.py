@@ -90,7 +90,7 @@ def _describe(run: Entry) -> dict[str, Any]:
     summary = run.summary
     last = max(run.rows[-1]["step"] if run.rows else 0, summary.get("steps") or 0)
     events = [{"kind": "advice", "step": each["step"], "text": each["text"]} for each in summary.get("advice") or []]
-    if fork := re.fullmatch(r"(.*)@(\d+)", str(run.config.get("fork")), re.DOTALL):
+    if fork := re.fullmatch(r"(?:.*/)?(.*)@(\d+)", str(run.config.get("fork")), re.DOTALL):
         events.insert(0, {"kind": "fork", "step": int(fork[2]), "text": f"Forked from {fork[1]}."})
     events += [{"kind": end, "step": last, "text": summary[end]} for end in ("stopped", "diverged") if summary.get(end)]
     status = "stopped" if summary.get("stopped") else run.status if run.folder.has(METRICS) else "not started"

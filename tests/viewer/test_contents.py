@@ -85,7 +85,7 @@ def test_an_absent_option_differs_an_equal_number_does_not_and_a_credential_is_w
     write_run(tmp_path / "b", code_seconds=5.0, api_key="sk-0123456789abcdef", seed=1, fork="runs/a@b@4")
     page = rlx.view(tmp_path)
     assert data_of(page)["differing"] == ["fork"]
-    assert data_of(page)["runs"][1]["events"] == [{"kind": "fork", "step": 4, "text": "Forked from runs/a@b."}]
+    assert data_of(page)["runs"][1]["events"] == [{"kind": "fork", "step": 4, "text": "Forked from a@b."}]
     assert "0123456789abcdef" not in str(data_of(page)["runs"])
 
 

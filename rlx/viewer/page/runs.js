@@ -2,7 +2,8 @@
 
 const STATUS_MARKS = { diverged: " ✗", unfinished: " …", stopped: " ■" };
 const EVENT_MARKS = { advice: "▼", fork: "↳", stopped: "■", diverged: "✗" };
-const MOST_OPTIONS_IN_LEGEND = 3;
+const MOST_OPTIONS_IN_LEGEND = 2;
+const MOST_SEEDS_IN_A_ROW = 5;
 
 /** Choose a line's run: the one with the seed of the run that is chosen now, if it has started. */
 function likeChosen(line) {
@@ -73,7 +74,8 @@ function showLines() {
       : DATA.differing.filter((option) => option !== "fork" && valuesOf(line, option).length === 1);
     const told = unsaid.slice(0, MOST_OPTIONS_IN_LEGEND).map((option) => `${option}=${valuesOf(line, option)}`);
     const detail = el("span.name", {}, ` ${told.join(" ")}${unsaid.length > told.length ? "…" : ""}`);
-    const cells = [el("td.setting", {}, key, name, detail), finalResult(line), el("td", {}, line.runs.map(seedButton))];
+    const seeds = el(line.runs.length <= MOST_SEEDS_IN_A_ROW ? "td.few-seeds" : "td", {}, line.runs.map(seedButton));
+    const cells = [el("td.setting", {}, key, name, detail), finalResult(line), seeds];
     return el(`tr${isShown ? "" : ".off"}${line.runs.includes(state.run) ? ".chosen" : ""}`, {}, cells);
   });
   const heads = ["run", `final ${DATA.score}`, "seed"].map((text) => el("th", {}, text));
