@@ -1,6 +1,5 @@
 """The file of `rlx eval --out`, which has a line for each completion, comparison or episode."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -37,6 +36,4 @@ def write_table(out: epath.PathLike | None, lines: Sequence[Mapping[str, Any]]) 
 
 def _flat(line: Mapping[str, Any]) -> Any:
     own = {name: x for name, x in line.items() if name != "row"}
-    own |= {name: x for name, x in line.get("row", {}).items() if name not in (*own, PROBLEM)}
-    # A task's rows may hold any object.
-    return json.loads(json.dumps(own, skipkeys=True, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x)))
+    return own | {name: x for name, x in line.get("row", {}).items() if name not in (*own, PROBLEM)}

@@ -12,11 +12,14 @@ from rlx.config.code_hash import is_unchanged
 from rlx.config.schema import Values, flag, parse_one
 from rlx.data.formats.memory import FOLDER as USER_DATA
 from rlx.errors import UserError
+from rlx.generation.options import GenerationOptions
 from rlx.io import storage
 from rlx.rewards.options import CompositionOptions
 from rlx.runs.folder import RunFolder
 from rlx.runs.forks import Origin
 from rlx.runs.sweep_index import SWEEP
+from rlx.supervised.learner import FitLearner
+from rlx.tasks.options import ToolOptions
 from rlx.training.forking import ALGORITHM, ALGORITHM_OPTIONS, TRAINING_DATA, Carried, Parent
 from rlx.training.method import Setup
 from rlx.training.options import ModelOptions
@@ -24,6 +27,10 @@ from rlx.training.options import ModelOptions
 _HELD_OUT_DATA = "the held-out data"
 _SOURCES = ("fork", "data", "eval_data", "test_data")  # Their contents are compared.
 _WARM_START = ("warm_start_steps", "warm_start_lr")
+# What a held-out result depends on, besides the weights and the seed.
+_MEASURING = {_HELD_OUT_DATA, "task", "env", "environment", "eval_samples", "eval_episodes", "diversity"}
+_MEASURING |= {*CompositionOptions.model_fields, *GenerationOptions.model_fields, *ToolOptions.model_fields}
+_MEASURING = (_MEASURING | {"max_turns", "max_turn_tokens"}) - {"seed"}
 _KEPT_ROWS = re.compile(rf"([\w+-]+=)?(.*/({USER_DATA}/[^/]+\.jsonl))")  # With the name of any held-out set.
 
 
@@ -73,9 +80,8 @@ def plan_fork(origin: Origin, algorithm: Any, setup: Setup, schemas: Schemas) ->
         before = build_algorithm(parent["algorithm"] if ALGORITHM in changed else algorithm, options)
     carried: Carried = setup.learner.fork(Parent(origin.run.checkpoints, origin.step, parent, before, changed))
 
-    measures = {_HELD_OUT_DATA, "task", "env", "environment", *CompositionOptions.model_fields}
-    measures |= {ALGORITHM, ALGORITHM_OPTIONS} if "skip_bad_rows" in config else set()  # The loss is then a result.
-    keeps_results = not changed & measures
+    loss = {ALGORITHM, ALGORITHM_OPTIONS} if isinstance(setup.learner, FitLearner) else set()  # It is then a result.
+    keeps_results = not changed & (_MEASURING | loss)
     changes = [*differing.values(), *(f"{_described(name)} has changed" for name in sorted(inputs))]
     notes = [f"forked from {origin}: {'; '.join(changes) or 'nothing differs'}", *carried.notes]
     if not keeps_results:

@@ -47,6 +47,7 @@ class Job:
     may_resume: bool
     saved_step: int | None  # Of the latest checkpoint.
     fork: forking.Fork | None = None  # Until `begin_fork` has given the run a checkpoint of its own.
+    has_just_forked: bool = False
 
 
 def prepare(
@@ -197,14 +198,15 @@ def begin_fork(job: Job, display: Display) -> Job:
             try:
                 sources = forking.copy_rows(job.setup.config, job.folder)
                 write_options(_with_config(job, sources))
-                forks.copy_history(fork.origin, job.folder, job.setup.facts, fork.keeps_results)
+                keeps_rollouts = bool(job.setup.config.get("log_rollouts"))
+                forks.copy_history(fork.origin, job.folder, job.setup.facts, fork.keeps_results, keeps_rollouts)
                 Checkpoints(job.folder).save(fork.origin.step, frozen, state)  # Until now a kill starts it again.
             except OSError as error:
                 raise RunFailed(f"could not write to {job.folder.path}: {error}") from error
         return sources
 
     begun = _with_config(job, hosts.on_writer(write))
-    return dataclasses.replace(begun, may_resume=True, saved_step=fork.origin.step, fork=None)
+    return dataclasses.replace(begun, may_resume=True, saved_step=fork.origin.step, fork=None, has_just_forked=True)
 
 
 def _with_config(job: Job, changes: Values) -> Job:
@@ -239,8 +241,10 @@ def _opened(job: Job, learner: Learner, display: Display, group: str | None) -> 
                 if gap := member.record.missing_steps:
                     display.warn(f"{METRICS} was cut short, and stays without {gap}", about=folder.path.name)
                 yield member
-        except (UserError, RunFailed):
-            if not checkpoints.steps():  # Nothing was trained, so the corrected command may use the same folder.
+        except (UserError, RunFailed) as error:
+            is_copy = job.has_just_forked and checkpoints.steps() == [job.saved_step] and isinstance(error, UserError)
+            if is_copy or not checkpoints.steps():  # Nothing was trained, so the corrected command may use the folder.
+                error.args = (str(error).partition("\nsaved step")[0],)
                 folder.clear()
             raise
         except OSError as error:

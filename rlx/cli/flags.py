@@ -37,6 +37,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--config", metavar="FILE.yaml", help="Options from a file. Flags override them.")
         self.add_argument("--resume", action="store_true", help=f"Carry on the {kind} in --out, or start it.")
         self.add_argument("--quiet", action="store_true", help="Show no progress.")
+        self.add_argument("--callbacks", nargs="+", metavar="FILE.py:FUNC", help="Call these after each step of a run.")
 
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="Print one JSON object, and nothing else.")

@@ -29,9 +29,6 @@ def sweep_command(arguments: list[str]) -> None:
     parser.add_argument("algorithms", metavar="ALGO", nargs="*", help="The arms, which come first. NAME= names one.")
     parser.add_folder_options("sweep")
     parser.add_argument("--dry-run", action="store_true", help="Print the points and compilations, and stop.")
-    parser.add_argument(
-        "--callbacks", nargs="+", metavar="FILE.py:FUNC", help="Call these after each step of each run."
-    )
     for name, (metavar, text) in _TABLES.items():
         parser.add_argument(f"--{name}", metavar=metavar, help=text, action="extend", nargs="+")
     parser.add_options("sweep", SweepOptions)

@@ -31,7 +31,6 @@ def train_command(arguments: list[str]) -> None:
     parser.add_folder_options("run")
     parser.add_argument("--dry-run", action="store_true", help="Check the data and rewards, and estimate the memory.")
     parser.add_argument("--profile", action="store_true", help="Trace a few steps with JAX's profiler, into profile/.")
-    parser.add_argument("--callbacks", nargs="+", metavar="FILE.py:FUNC", help="Call these after each step.")
     parser.add_options("several machines", HostOptions)
     _join_other_processes(arguments)
     if not arguments or arguments[0].startswith("-"):

@@ -57,8 +57,8 @@ def find(spec: Any, kind: str, built_in: Mapping[str, Any]) -> Any:
             "Read the file, then allow it with `rlx trust RUN`, or name it yourself"
         )
     if not file_and_name(spec):
-        choices = "".join(f"{known}, " for known in built_in)
-        raise UserError(f"unknown {kind} {spec!r}{suggestion(file or spec, built_in)}: give {choices}or FILE.py:NAME")
+        choices = f"{', '.join(built_in)}, or " if built_in else ""
+        raise UserError(f"unknown {kind} {spec!r}{suggestion(file or spec, built_in)}: give {choices}FILE.py:NAME")
     module = _load(file)
     if not hasattr(module, name):
         raise UserError(f"{file} has no {name!r}{suggestion(name, vars(module))}")

@@ -127,7 +127,7 @@ def _advise(run: ResolvedRun, usable: Collection[str], rows: list[dict[str, Any]
     recipe, recent = run.recipe, RecentSteps(rows[-_LASTING_STEPS:], usable)
     ties_matter = recipe.advantages.smallest_group > 1 and not recipe.needs & {"step rewards", "teacher"}
     from_parts = [warning for part in recipe.parts for warning in part.metric_warnings(run, recent)]
-    if run["curriculum"] is not None:  # It may choose harder prompts on purpose.
+    if run["curriculum"] not in (None, "none"):  # It may choose harder prompts on purpose.
         rows = recent.rows
     return [*advice_on(rows, ties_matter, usable), *from_parts]
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable
+from typing import Any
 
 from rlx.config.schema import with_defaults
 from rlx.errors import UserError
@@ -9,10 +11,10 @@ from rlx.models.architecture import Architecture
 from rlx.models.network import Network
 from rlx.models.source import ModelSource
 from rlx.online.advice import build_advice
-from rlx.online.curriculum import Curriculum
+from rlx.online.curriculum import Curriculum, PromptHistory, Tally, choose_prompts
 from rlx.online.learner import OnlineLearner
 from rlx.online.options import RATES, OnlineOptions, check_online_options, online_defaults
-from rlx.online.part_checks import check_shapes, has_own_parts
+from rlx.online.part_checks import check_shapes
 from rlx.online.preview import preview_problem
 from rlx.online.recipe import Recipe
 from rlx.online.step import Step
@@ -77,10 +79,15 @@ def build_online(
     )
     alike = (learner.step, learner.evaluator, learner.prompts_per_step, id(curriculum), id(teacher))
     program = (*alike, tree_layout(learner.settings))
-    if has_own_parts(recipe):  # The built-in ones are tested, and would only start later for it.
+    if not all(part.is_built_in for part in recipe.parts):  # Those are tested, and would only start later for it.
         shared.by_key(str(program), functools.partial(check_shapes, learner))
     memory = functools.partial(_memory_needs, learner, options, shape)
-    preview = functools.partial(preview_problem, problem, options)
+
+    def preview() -> Iterable[Any]:
+        if curriculum is not None:  # So that a dry run meets its faults.
+            choose_prompts(curriculum, PromptHistory(0, problem.train.rows, *Tally.empty(len(problem.train))), 0, 1)
+        return preview_problem(problem, options)
+
     return Setup(learner, options, problem.data, program, memory, preview, problem.record)
 
 

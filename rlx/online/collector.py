@@ -53,7 +53,7 @@ class Collector:
     def rollout(self, frozen: Frozen, state: State, tally: Tally | None, members: Sequence[int]) -> Pausing[Collected]:
         """Sample and score rounds of prompts, until the groups that the recipe keeps fill a batch."""
         keep, collected = self.settings[0].recipe.keep, None
-        every = self.next_prompt_ids(state, 1) if tally is None else self._chosen_prompt_ids(state, tally)
+        every = self.next_prompt_ids(state, 1) if tally is None else self._chosen_prompt_ids(state, tally, members)
         for done, ids in enumerate(every.swapaxes(0, 1)):
             collected = yield from self.round(frozen, state, ids, done, members, collected)
             members = [m for m in members if keep is not None and not np.asarray(collected.pool.kept)[m].all()]
@@ -124,16 +124,18 @@ class Collector:
             tallies.append(devices.member(tally, m).after(steps[m] + 1, *mine))
         return devices.stack_members(tallies)
 
-    def _chosen_prompt_ids(self, state: State, tally: Tally) -> np.ndarray:
-        """Let the curriculum choose the prompts `[members, rounds, B]` of one step."""
+    def _chosen_prompt_ids(self, state: State, tally: Tally, members: Sequence[int]) -> np.ndarray:
+        """Let the curriculum choose the prompts `[members, rounds, B]` of a step. Any others get the first's."""
+        rounds = self.prompts_at_most // self.prompts_per_step
 
         def choose(member: int) -> list[int]:
             assert self.curriculum is not None
             history = PromptHistory(int(state.step[member]), self.prompts.rows, *(x[member].copy() for x in tally))
-            return choose_prompts(self.curriculum, history, self.seeds[member], self.prompts_at_most)
+            return choose_prompts(self.curriculum, history, self.seeds[member], self.prompts_per_step, rounds)
 
-        chosen = hosts.on_writer(lambda: list(map(choose, range(len(self.seeds)))))
-        return np.array(chosen, np.int32).reshape(len(self.seeds), -1, self.prompts_per_step)
+        chosen = dict(zip(members, hosts.on_writer(lambda: list(map(choose, members))), strict=True))
+        every = [chosen.get(m, chosen[members[0]]) for m in range(len(self.seeds))]
+        return np.array(every, np.int32).reshape(len(self.seeds), rounds, -1)
 
     def _hindsight(self, dialogue: Dialogue, by_member: list[list[Episode]]) -> Prompts:
         """Encode the prompts in hindsight, `[members, B, G, P]`. One that overflows the context loses its beginning."""

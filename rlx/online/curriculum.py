@@ -73,7 +73,7 @@ def skip_ties(history: PromptHistory) -> np.ndarray:
     return 0.1 ** np.clip(history.ties - 1, 0, 2)
 
 
-CURRICULA = {"skip-ties": skip_ties}
+CURRICULA = {"none": None, "skip-ties": skip_ties}
 
 
 def find_curriculum(spec: Any) -> Curriculum | None:
@@ -83,8 +83,8 @@ def find_curriculum(spec: Any) -> Curriculum | None:
     return found
 
 
-def choose_prompts(curriculum: Curriculum, history: PromptHistory, seed: int, count: int) -> list[int]:
-    """Draw prompts in proportion to their weights, with no repeats unless too few have any weight."""
+def choose_prompts(curriculum: Curriculum, history: PromptHistory, seed: int, count: int, rounds: int = 1) -> list[int]:
+    """Draw batches of `count` prompts by their weights. A batch has no repeats unless too few have any weight."""
     name, size = f"the curriculum {function_name(curriculum)}", len(history.rows)
     with blaming(name):
         weights = np.asarray(curriculum(history), float)
@@ -94,4 +94,5 @@ def choose_prompts(curriculum: Curriculum, history: PromptHistory, seed: int, co
         raise UserError(f"{name} must return finite weights of 0 or more, and at least one above 0")
     chances = weights / weights.max() / (weights / weights.max()).sum()
     rng = np.random.default_rng([seed, history.step, _STREAM])
-    return rng.choice(size, count, replace=count > int(np.count_nonzero(chances)), p=chances).tolist()
+    repeats = count > int(np.count_nonzero(chances))
+    return [int(n) for _ in range(rounds) for n in rng.choice(size, count, replace=repeats, p=chances)]

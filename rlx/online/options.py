@@ -7,6 +7,7 @@ from rlx.config.schema import (
     DERIVED,
     MAY_CHANGE,
     Count,
+    Idle,
     Size,
     Text,
     Values,
@@ -27,6 +28,9 @@ from rlx.training.options import BUILT_IN_STEPS, WARM_START_STEPS, ModelOptions,
 
 RATES = (1.5e-4, 1e-5, 1e-6)  # By `size_class`. The last is the papers', at which a small model hardly moves.
 
+_ALL_TIE = Idle(
+    lambda run: run["curriculum"] == "skip-ties" and run["group_size"] == 1, "with --group-size 1, where all groups tie"
+)
 _BUILT_IN = {"steps": BUILT_IN_STEPS, "prompts_per_step": 16, "eval_samples": 8}
 _PRETRAINED = {"steps": 100, "prompts_per_step": 4, "eval_samples": 2, "eval_prompts": 64}
 
@@ -46,8 +50,8 @@ class OnlineOptions(RolloutLogOptions, OffPolicyOptions, ModelOptions, Compositi
     """The passes over each rollout. Default: the algorithm's, else 1."""
     eval_samples: Size = DERIVED
     """The completions sampled for each held-out prompt. Default: 8 for a built-in model, 2 for a pretrained one."""
-    curriculum: Any = None
-    """What chooses each step's prompts: skip-ties, or FILE.py:FUNC. Default: every prompt in turn, shuffled."""
+    curriculum: Annotated[Any, _ALL_TIE] = "none"
+    """What chooses each step's prompts: skip-ties, or FILE.py:FUNC. With none, all come in turn, shuffled."""
     teacher: Text | None = None
     """For distillation, a run folder, a model folder or a Hugging Face id, with the vocabulary of --model."""
 

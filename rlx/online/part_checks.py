@@ -49,12 +49,6 @@ def check_parts(recipe: Recipe) -> None:
                     )
 
 
-def has_own_parts(recipe: Recipe) -> bool:
-    """Tell whether any part is the user's, or holds a function of the user's."""
-    code = [*map(type, recipe.parts), *(x for part in recipe.parts for x in vars(part).values() if callable(x))]
-    return not all(getattr(each, "__module__", "").startswith("rlx.") for each in code)
-
-
 def _check_needs(part: Any) -> None:
     if isinstance(part.needs, str) or not isinstance(part.needs, Collection):
         raise UserError(f"{_name(part)}.needs must be a set such as {{'reference'}}, or a property that gives one")

@@ -41,6 +41,12 @@ class Part(struct.PyTreeNode):
         """
         return set()
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether its class, and every function that it holds, is rlx's own."""
+        code = [type(self), *filter(callable, vars(self).values())]
+        return all(getattr(each, "__module__", "").startswith("rlx.") for each in code)
+
     def option_warnings(self, run: "ResolvedRun") -> Iterable[str]:
         """Warn of options that defeat the part's purpose. It is called once, when a run is set up."""
         return ()
@@ -216,14 +222,12 @@ class Tokens(NamedTuple):
 
 
 class LossTerm(Part):
-    """A part of the loss: the surrogate, or a penalty. It sees the whole minibatch, on any number of devices.
+    """A part of the loss: the surrogate, or a penalty. It sees the whole minibatch, on any number of devices."""
 
-    Attributes:
-        compares_completions: true in a built-in term that takes a statistic of the minibatch, such as a quantile.
-            A term of your own is always taken to do so.
-    """
-
-    compares_completions: ClassVar[bool] = False
+    @property
+    def compares_completions(self) -> bool:
+        """Whether it may take a statistic of the minibatch, such as a quantile. Any code of your own is taken to."""
+        return not self.is_built_in
 
     def weights(self, minibatch: Rollout, recipe_weights: jax.Array) -> jax.Array:
         """Return each token's weight in this term, `[B, G, T]`. By default these are the recipe's weights."""

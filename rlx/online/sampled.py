@@ -47,6 +47,7 @@ class StepRollout:
             row, text = episode.row, episode.text
         own = self._token_advantages[at][rollout.mask[at]]
         rewards = zip(self.grader.rewards.names, pool.rewards[at].tolist(), strict=True)
+        is_scored = not np.isnan(pool.rewards[at][self.grader.rewards.correct_index])
         shaped = self.trained.shaped_reward
         return {
             "step": self.step,
@@ -57,7 +58,7 @@ class StepRollout:
             "advantage": own.mean(dtype=float).item() if pool.kept[group] and len(own) else None,
             **{f"rewards/{name}": reward for name, reward in rewards},
             **({} if shaped is None else {"shaped_reward": shaped[at].item()}),
-            "correct": rollout.correct[at].item(),
+            "correct": rollout.correct[at].item() if is_scored else None,
             "truncated": rollout.truncated[at].item(),
             "length": len(own),
             **({"messages": episode.messages} if episode else {}),

@@ -200,8 +200,7 @@ class Updater:
         A stand-in is harmless to a term that treats each completion alone, but it would move a statistic of the whole
         minibatch, such as a quantile, between blocks.
         """
-        compares = any(x.compares_completions or not type(x).__module__.startswith("rlx.") for x in recipe.terms)
-        if compares or "vocabulary" in recipe.needs:
+        if any(term.compares_completions for term in recipe.terms) or "vocabulary" in recipe.needs:
             return None
         logp = minibatch.sampler_logprobs if self.has_one_update else minibatch.rollout.logprobs
         return {"logp": logp} | ({"entropy": minibatch.rollout.entropies} if "entropy" in recipe.needs else {})

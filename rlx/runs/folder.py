@@ -144,7 +144,7 @@ class WatchedFolder(RunFolder):
 
 
 def strict_json(value: Any, indent: int | None = None) -> str:
-    """Return valid JSON, in which NaN and infinity are written as null."""
+    """Return valid JSON, in which NaN and infinity are written as null, and other objects as text."""
 
     def finite(item: Any) -> Any:
         if isinstance(item, dict):
@@ -153,7 +153,10 @@ def strict_json(value: Any, indent: int | None = None) -> str:
             return [finite(entry) for entry in item]
         return None if isinstance(item, float) and not math.isfinite(item) else item
 
-    return json.dumps(finite(value), indent=indent, allow_nan=False)
+    def plain(item: Any) -> Any:  # A task's rows may hold any object.
+        return finite(item.tolist()) if hasattr(item, "tolist") else str(item)
+
+    return json.dumps(finite(value), indent=indent, allow_nan=False, skipkeys=True, default=plain)
 
 
 def as_lines(rows: Sequence[dict[str, Any]]) -> str:

@@ -81,10 +81,11 @@ def refuse_own_folder(spec: Any, folder: RunFolder) -> None:
         raise UserError(f"a fork is a new run, and --out {folder.path} is its parent: choose another --out")
 
 
-def copy_history(origin: Origin, folder: RunFolder, facts: Values, keeps_results: bool) -> None:
+def copy_history(origin: Origin, folder: RunFolder, facts: Values, keeps_results: bool, keeps_rollouts: bool) -> None:
     """Write the parent's logs up to the step, as if the fork had paused there. Its best step is not among them."""
     parent, step, summary = origin.run.folder, origin.step, origin.run.summary
-    logs = {name: [x for x in parent.read_rows(name) if x["step"] <= step] for name in (METRICS, SAMPLES, ROLLOUTS)}
+    names = [METRICS, SAMPLES, *([ROLLOUTS] if keeps_rollouts else [])]
+    logs = {name: [x for x in parent.read_rows(name) if x["step"] <= step] for name in names}
     logs[REFIT_LABELS] = [row for row in parent.read_rows(REFIT_LABELS) if row["refit_step"] < step]
     history: dict[str, Any] = {name: summary[name] for name in ("score", "start", "start_step") if name in summary}
     if not keeps_results:

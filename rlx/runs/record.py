@@ -43,6 +43,8 @@ class Record:
         self.rows: list[dict[str, Any]] = []
         self.summary = {**facts, "score": score, "steps": 0, "resumed_from_step": resumed_step}
         self.summary |= {"start": None, "final": None, "best": None, "diverged": None, "stopped": None}
+        if not earlier.get("final") and earlier.get("steps") == resumed_step:  # It was killed while it was stopping.
+            self.summary["stopped"] = earlier.get("stopped")
         self.summary["advice"] = [each for each in earlier.get("advice", ()) if each["step"] <= resumed_step]
         self.samples: list[dict[str, Any]] = []
         self.final: tuple[int, dict[str, Any]] | None = None  # The last step and its results.

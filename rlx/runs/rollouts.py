@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import PositiveFloat
 
 from rlx.config.schema import MAY_CHANGE, Count, Idle, Options
+from rlx.io.console import warn
 from rlx.runs.folder import ROLLOUTS, RunFolder, as_lines
 
 Rows = list[dict[str, Any]]
@@ -42,6 +43,8 @@ class RolloutLog:
         self.latest = describe(self._groups)
         self._folder.append(ROLLOUTS, content := as_lines(self.latest).encode())
         self._size += len(content)
+        if len(content) > self._limit and self.every == 1:
+            warn(f"one step is larger than --log-rollouts-mb, so {ROLLOUTS} will be empty or nearly so")
         while self._size > self._limit:
             self.every *= 2
             self._rewrite([row for row in self._folder.read_rows(ROLLOUTS) if row["step"] % self.every == 0])

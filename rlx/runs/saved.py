@@ -130,6 +130,8 @@ def open_model(name: str, checkpoint: int | str | None = None, module: Any = Non
     """Open a run's model, a FILE.py:NAME, a built-in size, a model folder or a Hugging Face id."""
     if run := find_run(name):
         return run.model(checkpoint, module)
+    if (before_step := str(name).rpartition("@")[0]) and find_run(before_step) and not RunFolder(name).path.exists():
+        raise UserError(f"{name}: only --fork takes RUN@STEP. A run as --model takes --checkpoint STEP")
     if checkpoint is not None:
         raise UserError(f"--checkpoint needs a run folder, and {name} is not one")
     if module is not None:

@@ -37,6 +37,8 @@ def open_trackers(
     feeds: list[_Feed] = []
 
     def log(row: Row) -> None:
+        if config.get("log_rollouts") == 0:  # The user wants no text to leave the run.
+            row = {name: x for name, x in row.items() if not isinstance(x, list)}
         for feed in feeds:
             feed.log(row)
 

@@ -11,6 +11,7 @@ from etils import epath
 from rlx.config import user_code
 from rlx.config.schema import as_list, function_name
 from rlx.errors import UserError, blaming
+from rlx.parallel import hosts
 from rlx.parallel.signals import wait_for
 from rlx.training.learner import Sampled
 
@@ -67,7 +68,8 @@ def call_back(callbacks: Sequence[Callback], step: TrainingStep) -> str | None:
     stopping = []
     for callback in callbacks:
         with blaming(name := f"the callback {function_name(callback)}"):
-            answer = wait_for(name, functools.partial(callback, step))
+            # After a signal the run saves this step, and a callback that was skipped would never see it.
+            answer = callback(step) if hosts.stop.signal_number else wait_for(name, functools.partial(callback, step))
         # Only a boolean, since a lambda that logs may return anything.
         if isinstance(answer, bool | np.bool_) and answer:
             stopping.append(name)

@@ -49,6 +49,8 @@ class Loop:
             try:
                 self._train(profile)
             except (Interrupted, UserError) as error:
+                with contextlib.suppress(Interrupted, UserError):  # An evaluation may have been cut short.
+                    self._call_back()
                 step = max(member.step for member in self._members)
                 if self._state is not None and (step > 0 or isinstance(error, Interrupted)):
                     self._save(self._keep_finite(self._live()))

@@ -63,6 +63,8 @@ class Member:
         self.step = restored.step if restored else 0
         self.restored = restored and (restored.frozen, restored.state)
         self.record = Record(folder, facts, score, restored and restored.step, track)
+        if self.record.summary["stopped"]:
+            self.plan = plan.model_copy(update={"steps": self.step})
         self.rollouts = RolloutLog(folder, plan, self.step) if isinstance(plan, RolloutLogOptions) else None
         self.failure: str | None = None
         self._last_saved = time.monotonic()

@@ -99,6 +99,18 @@ def test_other_rewards_and_rows_begin_new_held_out_results(parent, home, tmp_pat
     assert mine.inherited.trained >= parents.trained
 
 
+def test_a_fork_that_samples_otherwise_keeps_no_results_and_one_that_logs_nothing_no_rollouts(parent, tmp_path):
+    begun("grpo", tmp_path, fork=f"{parent.path}@3", max_new_tokens=2, log_rollouts=0)
+    assert RunFolder(tmp_path).read_summary()["start"] is None
+    assert not (tmp_path / "rollouts.jsonl").exists()
+
+
+def test_a_fork_that_fails_at_once_leaves_its_folder_free(parent, tmp_path):
+    with pytest.raises(rlx.UserError, match=r"ZeroDivisionError(?![\s\S]*saved step)"):
+        rlx.train("grpo", fork=f"{parent.path}@3", reward=lambda completions: 1 / 0, out=tmp_path, quiet=True)
+    assert not RunFolder(tmp_path).is_taken()
+
+
 @pytest.mark.parametrize(("staleness", "steps"), [(1, [2]), (2, [2, 1]), (3, [1, 1, 2])])
 def test_each_slot_of_the_ring_has_its_steps_weights_or_the_oldest(parent, tmp_path, staleness, steps):
     ring = part(begun("grpo", tmp_path, fork=f"{parent.path}@3", staleness=staleness)[0], "past")

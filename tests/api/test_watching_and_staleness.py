@@ -136,7 +136,7 @@ def test_overlapping_episodes_each_keep_their_environment(tmp_path):
     goals = [int(prompt[-1]["content"].split()[-1].rstrip(".")) / 1000 for prompt in table["prompt"]]
     assert len(set(goals)) == 6
     np.testing.assert_allclose(table["reward"], goals, atol=1e-6)
-    assert {messages[0]["role"] for messages in table["messages"] if messages} <= {"assistant"}
+    assert {messages[0]["role"] for messages in table["messages"]} == {"assistant"}
 
 
 class ByLevel(Estimator):

@@ -9,11 +9,12 @@ import optax
 import pytest
 
 from rlx.generation.decoding import Decoding
+from rlx.kernels import token_ratio
 from rlx.online import off_policy
 from rlx.online.off_policy import OffPolicyOptions
 from rlx.online.update import Settings, State, Updater
 from rlx.parallel import devices
-from rlx.recipes import Estimate, Estimator, LossTerm, Recipe, distill, grpo
+from rlx.recipes import Clipped, Estimate, Estimator, LossTerm, Recipe, distill, grpo
 from rlx.training.optimizer import Optimizer
 from tests.online.test_update import Table, random_rollout, rollout_of, softmax
 
@@ -101,6 +102,17 @@ def test_a_tied_row_that_the_reference_itself_sampled_still_pays_the_kl():
         [(softmax(STALE) / softmax(NOW) - 1)[n] * (np.eye(3)[n] - softmax(NOW)) for n in (0, 1, 2, 2)], 0
     )
     np.testing.assert_allclose(change, expected, atol=1e-5)
+
+
+def test_a_users_function_in_a_built_in_term_sees_the_whole_minibatch():
+    def self_normalised(logp, old_logp, mask):
+        ratio = token_ratio(logp, old_logp, mask)
+        return ratio / jax.lax.stop_gradient((ratio * mask).sum() / mask.sum())
+
+    recipe, rollout = grpo(kl_coef=0).replace(surrogate=Clipped(self_normalised, 9, 9)), random_rollout()
+    mean = (softmax(NOW) / softmax(STALE))[rollout.tokens[rollout.mask]].mean()
+    change, _ = step_of(recipe, rollout, STALE, microbatches=5, staleness=1)
+    np.testing.assert_allclose(change, grpo_gradient(rollout, lambda ratio, _, a: ratio * a / mean), atol=1e-5)
 
 
 @pytest.mark.parametrize("staleness", [1, 3])

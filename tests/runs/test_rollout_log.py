@@ -1,5 +1,8 @@
 """rollouts.jsonl stays within its limit, and a resumed run's is the unbroken run's."""
 
+import datetime
+
+import numpy as np
 import pytest
 
 import rlx
@@ -40,6 +43,12 @@ def test_with_no_groups_there_is_no_file_and_the_table_says_why(tmp_path):
     RunFolder(tmp_path).write_rows("metrics.jsonl", [{"step": 1}])
     with pytest.raises(rlx.UserError, match="--log-rollouts"):
         rlx.rollouts(tmp_path)
+
+
+def test_a_prompt_may_hold_objects_that_json_lacks(tmp_path):
+    prompt = [{"role": "user", "content": "a", "when": datetime.date(2020, 1, 2), "x": np.float32([1, np.nan])}]
+    RolloutLog(RunFolder(tmp_path), OPTIONS, 0).add(1, lambda _: [{"step": 1, "prompt": prompt}])
+    assert RunFolder(tmp_path).read_rows(ROLLOUTS)[0]["prompt"] == [prompt[0] | {"when": "2020-01-02", "x": [1, None]}]
 
 
 def test_the_pieces_of_tokens_spell_the_text_whatever_the_bytes():

@@ -89,14 +89,14 @@ def test_a_tracker_added_on_resuming_gets_the_earlier_steps_and_a_new_start_drop
 SAMPLES = [{"step": 2, "prompt": [{"role": "user", "content": "1+1"}], "completion": "a\n# <b>2</b>\r![](x)"}]
 
 
-def log_samples(name, path):
+def log_samples(name, path, **config):
     """Add a tracker to a run that is resumed after an evaluation. A second step of rollouts was not evaluated."""
     folder = RunFolder(path)
     folder.write_rows("metrics.jsonl", [trained(1), trained(2)])
     folder.write_rows("samples.jsonl", SAMPLES)
     folder.write_rows("rollouts.jsonl", [{"step": n, "completion": f"c{n}", "tokens": ["c"]} for n in (1, 2)])
     folder.write_summary({"start": None})
-    with open_trackers([name], folder, {}, None, 2) as log:
+    with open_trackers([name], folder, config, None, 2) as log:
         log({"step": 3, "samples": [{"completion": "later"}], "rollouts": []})
 
 
@@ -114,6 +114,11 @@ def test_tensorboard_shows_samples_as_text_and_not_as_markup(tmp_path):
     assert shown.keys() == {("samples", 2), ("rollouts", 2), ("samples", 3)}
     assert shown["rollouts", 2] == "<pre><code>completion: c2\n</code></pre>"
     assert "completion: a\n# &lt;b&gt;2&lt;/b&gt;\\r![](x)\n</code>" in shown["samples", 2]
+
+
+def test_no_text_is_sent_where_no_rollouts_are_logged(tmp_path):
+    log_samples("tensorboard", tmp_path, log_rollouts=0)
+    assert tensorboard_curves(tmp_path) == {"loss": [(1, 10), (2, 20)]}
 
 
 def test_a_failing_tracker_warns_once_and_the_run_goes_on(tmp_path, caplog):

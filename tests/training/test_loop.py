@@ -331,3 +331,18 @@ def test_a_write_that_the_system_refuses_gives_one_message(tmp_path):
     done = subprocess.run([sys.executable, "-c", FULL_DISK, tmp_path], capture_output=True, text=True)
     assert done.stdout == f"could not write the checkpoint {tmp_path}/large: File too large\n"
     assert "Traceback" not in done.stderr and [path.name for path in tmp_path.iterdir()] == ["small"]
+
+
+@pytest.mark.parametrize("phase", ["step", "evaluation"])
+def test_a_signal_hides_no_step_from_the_callbacks_and_undoes_no_stop(tmp_path, phase):
+    seen, plan, folder = [], plan_of(6, 2, 2, 3), RunFolder(tmp_path)
+
+    def run(learner):
+        one = Member(folder, plan, {}, "pass@1", restore_latest(folder, learner, Display(quiet=True)))
+        Loop(learner, [one], Display(quiet=True), [lambda x: seen.append(x.step) or x.step == 2]).run()
+
+    with pytest.raises(Interrupted):
+        run(Counter({(phase, 2): lambda: signal.raise_signal(signal.SIGTERM)}))
+    run(Counter())
+    summary = folder.read_summary()
+    assert (seen, summary["steps"], summary["final"]["pass@1"]) == ([1, 2], 2, SCORES[2])
