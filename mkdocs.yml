@@ -78,6 +78,7 @@ nav:
       - docs/tools.md
       - docs/labelling.md
       - docs/models.md
+      - docs/porting.md
   - Experiments:
       - docs/run-folder.md
       - docs/watching.md

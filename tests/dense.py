@@ -18,11 +18,13 @@ from rlx.models.network import Network
 VOCABULARY = 13
 
 
-def attend(queries, keys, values, cache):
+def attend(queries, keys, values, cache, window=None):
     _, length, heads, size = queries.shape
     keys, values = (x.repeat(heads // x.shape[2], axis=2) for x in (keys, values))
     scores = jnp.einsum("nqhd,nkhd->nhqk", queries, keys) / size**0.5
-    weights = jax.nn.softmax(jnp.where(jnp.tri(length, dtype=bool), scores, -jnp.inf))
+    distance = jnp.arange(length)[:, None] - jnp.arange(length)
+    sees = (distance >= 0) & (distance < (length if window is None else window))
+    weights = jax.nn.softmax(jnp.where(sees, scores, -jnp.inf))
     return jnp.einsum("nhqk,nkhd->nqhd", weights, values), cache
 
 

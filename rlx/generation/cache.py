@@ -2,7 +2,8 @@
 
 A cache has a row for each of N completions. `attend` writes one layer's new keys and values, attends to all that their
 rows hold, and moves on to the next layer. Its `rows` `[n]` are those of the queries, and `positions` `[n, Q]` are -1
-for padding. Other axes: K KV heads, D the size of a head, W the tokens of a page.
+for padding. A layer with a sliding `window` keeps all its keys, and reads only those within it. Other axes: K KV heads,
+D the size of a head, W the tokens of a page.
 """
 
 import dataclasses
@@ -53,12 +54,16 @@ class PagedCache(struct.PyTreeNode):
         padding = [(0, 0), (0, len(self.shared) * -(-tokens // self._page)), (0, 0), (0, 0), (0, 0)]
         return self.replace(keys=jnp.pad(self.keys, padding), values=jnp.pad(self.values, padding))
 
-    def attend(self, rows: jax.Array, positions: jax.Array, *projections: jax.Array) -> tuple[jax.Array, Self]:
+    def attend(
+        self, rows: jax.Array, positions: jax.Array, *projections: jax.Array, window: Any
+    ) -> tuple[jax.Array, Self]:
         (queries, keys, values), layer, page = projections, self.layer, self._page
         # A row's slots run through its pages in turn. Those between its prompt's end and its own first page are empty.
         rows, shared = rows[:, None], self.shared[rows, None]
         first_own = -(-shared // page) * page
-        slots = jnp.where(positions < shared, positions, positions - shared + first_own)
+
+        def slots_at(positions: jax.Array) -> jax.Array:
+            return jnp.where(positions < shared, positions, positions - shared + first_own)
 
         def pages_at(slots: jax.Array) -> jax.Array:
             in_prompt = rows // self.group_size * self.prompt_pages + slots // page
@@ -66,6 +71,7 @@ class PagedCache(struct.PyTreeNode):
             own = all_prompts + (slots - first_own) // page * len(self.shared) + rows
             return jnp.where(slots < first_own, in_prompt, own)
 
+        slots = slots_at(positions)
         pages = jnp.where(slots >= 0, pages_at(slots), self.keys.shape[1])
         keys = self.keys.at[layer, pages, :, :, slots % page].set(keys.astype(self.keys.dtype), mode="drop")
         values = self.values.at[layer, pages, :, slots % page].set(values.astype(self.keys.dtype), mode="drop")
@@ -73,17 +79,24 @@ class PagedCache(struct.PyTreeNode):
         (count, length, heads, size), kv_heads = queries.shape, keys.shape[2]
         by_head = (queries * size**-0.5).swapaxes(1, 2).reshape(count, kv_heads, -1, size)
         last_seen = jnp.tile(slots, heads // kv_heads)[..., None]
+        first_page: Any = 0
+        if window is not None:
+            earliest = slots_at(jnp.maximum(positions + 1 - window, 0))
+            first_seen = jnp.tile(earliest, heads // kv_heads)[..., None]
+            first_page = -largest_of_members(-jnp.where(slots >= 0, earliest, earliest.max()).min()) // page
 
         def add_page(number: jax.Array, softmax: Softmax) -> Softmax:
             # A row that has no such page reads the pool's first, which costs no trip to memory.
             pages = jnp.where(number * page <= slots.max(-1), pages_at(number * page)[:, 0], 0)
             at = number * page + jnp.arange(page)
             sees = (at <= last_seen) & ((at < shared) | (at >= first_own))[:, None]
+            if window is not None:
+                sees &= at >= first_seen
             scores = jnp.where(sees[:, None], _product(by_head, keys, layer, pages), HIDDEN)
             return softmax.add(scores, lambda weights: _product(weights, values, layer, pages))
 
         filled = largest_of_members(slots.max()) // page + 1
-        mixed = jax.lax.fori_loop(0, filled, add_page, Softmax.empty(by_head.shape)).mean
+        mixed = jax.lax.fori_loop(first_page, filled, add_page, Softmax.empty(by_head.shape)).mean
         mixed = mixed.astype(queries.dtype).reshape(count, heads, length, size).swapaxes(1, 2)
         return mixed, self.replace(keys=keys, values=values, layer=(layer + 1) % len(keys))
 
@@ -128,15 +141,20 @@ class DenseCache(struct.PyTreeNode):
         """Give every row the prompt that its group's first row has read."""
         return jax.tree.map(lambda x: x[:: self.group_size].repeat(self.group_size, 0), self)
 
-    def attend(self, rows: jax.Array, positions: jax.Array, *projections: jax.Array) -> tuple[jax.Array, Self]:
+    def attend(
+        self, rows: jax.Array, positions: jax.Array, *projections: jax.Array, window: Any
+    ) -> tuple[jax.Array, Self]:
         queries, cache = projections[0], self.write(rows, positions, *projections[1:])
         (keys, values), typed = cache.layers[-1], queries.astype(cache.layers[-1][0].dtype)
-        if positions.shape == (len(keys), 1):  # A token for every row, which the engine gives in their order.
+        is_every_row = positions.shape == (len(keys), 1)  # A token for each, which the engine gives in their order.
+        if is_every_row and window is None:
             attend = cudnn_attention if self.is_fused else jax.nn.dot_product_attention
             mixed = attend(typed, keys, values, key_value_seq_lengths=jnp.maximum(positions[:, 0], 0) + 1)
         else:
-            sees = jnp.arange(keys.shape[1]) <= positions[:, None, :, None]
-            mixed = jax.nn.dot_product_attention(typed, keys[rows], values[rows], mask=sees)
+            at, last_seen = jnp.arange(keys.shape[1]), positions[:, None, :, None]
+            sees = at <= last_seen if window is None else (at <= last_seen) & (at > last_seen - window)
+            keys, values = (keys, values) if is_every_row else (keys[rows], values[rows])
+            mixed = jax.nn.dot_product_attention(typed, keys, values, mask=sees)
         return mixed.astype(queries.dtype), cache
 
     def write(self, rows: jax.Array, positions: jax.Array, *new: jax.Array) -> Self:
@@ -160,8 +178,10 @@ class CachedAttention:
     rows: jax.Array
     positions: jax.Array
 
-    def __call__(self, queries: jax.Array, keys: jax.Array, values: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
-        return cache.attend(self.rows, self.positions, queries, keys, values)
+    def __call__(
+        self, queries: jax.Array, keys: jax.Array, values: jax.Array, cache: Cache, window: Any = None
+    ) -> tuple[jax.Array, Cache]:
+        return cache.attend(self.rows, self.positions, queries, keys, values, window=window)
 
     def on_whole_sequences(self, module: Callable[..., Any], tokens: jax.Array, cache: DenseCache) -> tuple[Any, Cache]:
         cache = cache.write(self.rows, self.positions, tokens[..., None, None], tokens[..., None, None])

@@ -35,15 +35,27 @@ class Architecture:
     head_size: int
     context: int
     rope_theta: float | None = 10_000.0  # None stands for learned positions.
-    norm: Literal["rms", "layer"] = "rms"
+    norm: Literal["rms", "offset_rms", "layer"] = "rms"  # The second multiplies by 1 + its weight.
     norm_eps: float = 1e-6
-    mlp: Literal["swiglu", "gelu"] = "swiglu"
+    mlp: Literal["swiglu", "geglu", "gelu"] = "swiglu"
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
     tied_embeddings: bool = True
     qk_norm: bool = False  # Qwen3 normalises each head's query and key before RoPE.
     rope_scaling: RopeScaling | None = None
+    family: str = "llama"  # Hugging Face's `model_type`, which says how the config and the tensors are spelled.
+    rope_factor: float = 1.0  # Linear scaling: positions are divided by this.
+    no_rope_layers: tuple[int, ...] = ()
+    sliding_layers: tuple[int, ...] = ()  # Their queries see only the last `sliding_window` keys, their own included.
+    sliding_window: int = 0
+    sliding_rope_theta: float = 10_000.0  # In the sliding layers, which no scaling applies to.
+    query_scalar: int = 0  # If set, scores are divided by its root, and not by that of the head size.
+    post_norms: bool = False  # The outputs of attention and of the MLP are normalised too.
+    scaled_embeddings: bool = False  # The inputs are multiplied by the root of the width.
+    experts: int = 0  # If set, a layer has that many MLPs of `mlp_width`, and a token takes `active_experts` of them.
+    active_experts: int = 0
+    normalised_routing: bool = False  # The weights of a token's experts are scaled to sum to 1.
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -51,15 +63,14 @@ class Architecture:
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Architecture":
         """Read what `to_dict` wrote."""
-        scaling = dict(fields).get("rope_scaling")
-        return cls(**{**fields, "rope_scaling": scaling and RopeScaling(**scaling)})
-
-    @property
-    def family(self) -> str:
-        """The Hugging Face `model_type` that has this maths."""
-        if self.rope_theta is None:
-            return "gpt2"
-        return "qwen3" if self.qk_norm else "qwen2" if self.qkv_bias and not self.output_bias else "llama"
+        fields = {name: tuple(x) if isinstance(x, list) else x for name, x in dict(fields).items()}
+        scaling = fields.get("rope_scaling")
+        a = cls(**{**fields, "rope_scaling": scaling and RopeScaling(**scaling)})
+        if "family" in fields:
+            return a
+        # The first release stored no family, and its four differ in their maths.
+        with_rope = "qwen3" if a.qk_norm else "qwen2" if a.qkv_bias and not a.output_bias else "llama"
+        return dataclasses.replace(a, family="gpt2" if a.rope_theta is None else with_rope)
 
     @property
     def projection_widths(self) -> dict[str, list[int]]:
@@ -68,9 +79,14 @@ class Architecture:
         return {
             "qkv": [sum(qkv)] if self.family == "gpt2" else qkv,
             "attention_out": [self.width],
-            "mlp_in": [self.mlp_width] * (2 if self.mlp == "swiglu" else 1),
+            "mlp_in": [self.mlp_width] * (1 if self.mlp == "gelu" else 2),
             "mlp_out": [self.width],
         }
+
+    @property
+    def adapted_matrices(self) -> list[str]:
+        """The matrices of a layer that LoRA adapts. It leaves experts and their router alone."""
+        return [name for name in self.projection_widths if not (self.experts and name.startswith("mlp"))]
 
     @property
     def is_unrolled(self) -> bool:
@@ -80,7 +96,10 @@ class Architecture:
     def activation_bytes(self, tokens: int) -> int:
         """Estimate what one layer keeps of that many tokens for the backward pass, in float32."""
         per_width, per_mlp_width = (12, 5) if self.is_unrolled else (8, 2)  # A scan keeps only products.
-        return 4 * tokens * (per_width * self.width + per_mlp_width * self.mlp_width)
+        mlp = per_mlp_width * self.mlp_width
+        if self.experts:  # Each choice has a row of inputs and of outputs, and a third of their tiles is spare.
+            mlp = 3 * self.active_experts * (mlp + 2 * self.width) // 2
+        return 4 * tokens * ((per_width + 2 * self.post_norms) * self.width + mlp)
 
     def cache_bytes(self, prompt_tokens: int, completion_tokens: int, group_size: int) -> int:
         """Estimate the KV cache of one group while it is sampled, in float32."""

@@ -34,6 +34,15 @@ class Visible(NamedTuple):
     prompt_start: jax.Array
     prompt_end: jax.Array
 
+    def within(self, sliding_window: Any) -> "Visible":
+        """Keep only the last `sliding_window` keys of each query `[C]`. A row goes on from its prompt's end."""
+        size = len(self.own_start)
+        earliest = jnp.arange(size) + 1 - sliding_window
+        prompt_start = jnp.maximum(self.prompt_start, self.prompt_end - (self.own_start - earliest))
+        sees_prompt = prompt_start < self.prompt_end
+        own_start = jnp.maximum(self.own_start, earliest)
+        return Visible(own_start, jnp.where(sees_prompt, prompt_start, size), sees_prompt * self.prompt_end)
+
 
 class Softmax(NamedTuple):
     """A softmax-weighted mean of values, part way through the keys."""
@@ -83,7 +92,7 @@ class TiledAttention:
     """The `Attend` of one block, whose size is a multiple of TILE. No tile holds both a row and a prompt."""
 
     def __init__(self, visible: Visible, longest: int) -> None:
-        size = len(visible.own_start)
+        self._visible, self._longest, size = visible, longest, len(visible.own_start)
         # Every tile of a batch pays for the windows of its longest. Long rows differ most, and so get small batches.
         window, tiles = (TILE, 20) if longest <= _SHORT_ROW else (2 * TILE, 6)
         batches = -(-size // (TILE * (tiles if jax.default_backend() == "cpu" else 128)))
@@ -100,7 +109,11 @@ class TiledAttention:
         self._tiles = _Tiles._make([*sorted_tiles, largest_of_members(windows[order].max(-1)), offsets])
         self._order, self._back = order, jnp.argsort(order.reshape(-1))[: size // TILE]
 
-    def __call__(self, queries: jax.Array, keys: jax.Array, values: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
+    def __call__(
+        self, queries: jax.Array, keys: jax.Array, values: jax.Array, cache: Any, window: Any = None
+    ) -> tuple[jax.Array, Any]:
+        if window is not None:
+            return TiledAttention(self._visible.within(window), self._longest)(queries, keys, values, cache)
         kv_heads, head_size = keys.shape[-2:]
         by_tile = (queries * head_size**-0.5).reshape(len(self._back), TILE, kv_heads, -1, head_size)
         batches = by_tile.at[self._order].get(mode="fill", fill_value=0, unique_indices=True)

@@ -9,11 +9,16 @@ import numpy as np
 
 
 class Attend(Protocol):
-    def __call__(self, queries: jax.Array, keys: jax.Array, values: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
+    def __call__(
+        self, queries: jax.Array, keys: jax.Array, values: jax.Array, cache: Any, window: Any = None
+    ) -> tuple[jax.Array, Any]:
         """Compute one layer's causal attention, scaled by 1 / sqrt(D). It owns the masks and the KV cache's layout.
 
         `queries` are `[N, T, heads, D]`, and `keys` and `values` are `[N, T, KV heads, D]`, after any rotation. It
         returns a result in the shape of `queries`, and the cache to give to the next layer's call.
+
+        With a `window`, which may be traced, a query sees only that many keys, up to and including its own. A model
+        that gives one must set `has_windows`, so that it gets a kernel that honours it.
         """
 
 
@@ -58,6 +63,11 @@ def compute_dtype(model: LanguageModel) -> Any:
     """Return the dtype of the model's matrix products, which is also its KV cache's."""
     matrix = model.output_matrix()
     return jnp.dtype(jnp.float32) if matrix is None else matrix.dtype
+
+
+def has_windows(model: LanguageModel) -> bool:
+    """Tell whether any of the model's layers gives `attend` a sliding window."""
+    return getattr(model, "has_windows", False)
 
 
 class Prompts(NamedTuple):

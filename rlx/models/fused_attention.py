@@ -11,7 +11,8 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rlx.models.base import LanguageModel, Uncached, compute_dtype
+from rlx.errors import UserError
+from rlx.models.base import LanguageModel, Uncached, compute_dtype, has_windows
 
 Kernel = Literal["tiled", "cudnn", "splash", "uncached"]
 
@@ -24,7 +25,7 @@ def choose_kernel(model: LanguageModel) -> Kernel:
     """Choose how the model attends on this machine. "tiled" is that of attention.py, and runs anywhere."""
     if isinstance(model, Uncached):
         return "uncached"
-    if model.cache_shape[2] not in _HEAD_SIZES:
+    if model.cache_shape[2] not in _HEAD_SIZES or has_windows(model):  # The others' masks cannot be traced.
         return "tiled"
     if jax.default_backend() == "tpu":
         return "splash"
@@ -66,7 +67,11 @@ class WholeRows(NamedTuple):
     segments: jax.Array  # [S]: the row at each place, or -1.
     places: jax.Array  # [C]: where each token of the block is found again.
 
-    def __call__(self, queries: jax.Array, keys: jax.Array, values: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
+    def __call__(
+        self, queries: jax.Array, keys: jax.Array, values: jax.Array, cache: Any, window: Any = None
+    ) -> tuple[jax.Array, Any]:
+        if window is not None:
+            raise UserError(f"{self.kernel} attention takes no sliding window: set has_windows = True on the model")
         attend = self._splash if self.kernel == "splash" else self._cudnn
         return self._packed(attend(*map(self._copied, (queries, keys, values)))), cache
 

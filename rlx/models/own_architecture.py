@@ -12,7 +12,7 @@ from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from rlx.errors import UserError, blaming
-from rlx.models.base import LanguageModel, Uncached
+from rlx.models.base import LanguageModel, Uncached, has_windows
 
 _CONTEXT = 1024  # Of a module that states none.
 _PROBE_TOKENS = 13
@@ -95,7 +95,9 @@ class OwnArchitecture:
         module, positions = self._merge(params), jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         return module(tokens, positions, self._attend_to_self, 0)[0] if self.is_cached else module(tokens)
 
-    def _attend_to_self(self, queries: jax.Array, keys: jax.Array, values: jax.Array, calls: Any) -> tuple[Any, Any]:
+    def _attend_to_self(
+        self, queries: jax.Array, keys: jax.Array, values: jax.Array, calls: Any, window: Any = None
+    ) -> tuple[Any, Any]:
         """Stand in for an `Attend`, so that no two tokens meet and the cache counts the calls."""
         if calls is None or keys.shape[2:] != tuple(self.module.cache_shape[1:]):
             raise UserError(f"the model {self.name} must give attend its cache, and keys that fit its cache_shape")
@@ -187,7 +189,8 @@ class _Cached:
     """A LanguageModel that builds its module at each call."""
 
     def __init__(self, build: Callable[[], Any]) -> None:
-        self._build, self.cache_shape = build, tuple(build().cache_shape)
+        module = build()
+        self._build, self.cache_shape, self.has_windows = build, tuple(module.cache_shape), has_windows(module)
 
     def __call__(self, tokens: jax.Array, positions: jax.Array, attend: Any, cache: Any = None) -> tuple[Any, Any]:
         return self._build()(tokens, positions, attend, cache)

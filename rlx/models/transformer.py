@@ -1,7 +1,8 @@
 """The transformer. How it attends is left to the caller, so training and decoding share it."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,52 +12,60 @@ from flax import nnx
 from rlx.models import attention
 from rlx.models.architecture import Architecture
 from rlx.models.base import Attend
+from rlx.models.experts import ExpertLinear, route
 from rlx.models.lora import AdaptedLinear, Lora
 from rlx.models.projection import dot_general, prefers_weights_on_the_left, times_transposed
+from rlx.models.rope import Rotation, rotation_at
+
+_NO_WINDOW = 2**30  # Longer than any sequence.
 
 
-class Rotation(NamedTuple):
-    """Rotary position embeddings (RoPE, arXiv:2104.09864), pairing element i of a head with element i + D/2.
+class OffsetRMSNorm(nnx.Module):
+    """Gemma's RMSNorm, which multiplies by 1 + its weight."""
 
-    Both arrays are `[B, N, 1, D]`. They are the same in every layer, so they are worked out once.
-    """
-
-    cos: jax.Array
-    signed_sin: jax.Array
+    def __init__(self, size: int, epsilon: float, dtype: Any) -> None:
+        self.epsilon, self.dtype, self.scale = epsilon, dtype, nnx.Param(jnp.zeros(size))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        """Rotate `x` `[B, N, heads, D]`."""
-        swapped = jnp.flip(x.reshape(*x.shape[:-1], 2, -1), -2).reshape(x.shape)
-        return (x * self.cos + swapped * self.signed_sin).astype(x.dtype)
+        x = x.astype(jnp.float32)
+        normalised = x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)
+        return (normalised * (1 + self.scale[...])).astype(self.dtype)
 
 
-def _rotation_at(positions: jax.Array, architecture: Architecture) -> Rotation | None:
-    """Compute the rotation at `positions` `[B, N]`, or return None where the model learns its positions."""
-    if architecture.rope_theta is None:
-        return None
-    half = architecture.head_size // 2
-    frequencies = architecture.rope_theta ** (-jnp.arange(half, dtype=jnp.float32) / half)
-    if (scaling := architecture.rope_scaling) is not None:
-        turns = frequencies * scaling.original_context / (2 * np.pi)
-        kept = jnp.clip((turns - scaling.slow_turns) / (scaling.fast_turns - scaling.slow_turns), 0, 1)
-        frequencies *= kept + (1 - kept) / scaling.factor
-    angles = positions[..., None, None] * frequencies
-    # Matrix products lay the angles out for both halves. After a join, XLA on a CPU would work out each sine again
-    # for every head, in scalar code.
-    one = np.eye(half, dtype=np.float32)
-    return Rotation(
-        jnp.matmul(jnp.cos(angles), np.hstack([one, one]), precision="highest"),
-        jnp.matmul(jnp.sin(angles), np.hstack([-one, one]), precision="highest"),
-    )
+def _norm(a: Architecture, size: int, dtype: Any, rngs: nnx.Rngs) -> Callable[[jax.Array], jax.Array]:
+    if a.norm == "offset_rms":
+        return OffsetRMSNorm(size, a.norm_eps, dtype)
+    kind = nnx.RMSNorm if a.norm == "rms" else nnx.LayerNorm
+    return kind(size, epsilon=a.norm_eps, dtype=dtype, use_fast_variance=False, rngs=rngs)
 
 
-def _norm(architecture: Architecture, dtype: Any, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNorm:
-    kind = nnx.RMSNorm if architecture.norm == "rms" else nnx.LayerNorm
-    return kind(architecture.width, epsilon=architecture.norm_eps, dtype=dtype, use_fast_variance=False, rngs=rngs)
+class _LayerKinds:
+    """What attention differs in from layer to layer. Each distinct rotation is worked out once.
+
+    One traced layer serves them all, so a layer's kind is an index into these tables, or None where all are alike.
+    """
+
+    def __init__(self, a: Architecture, positions: jax.Array) -> None:
+        by_layer = [(layer in a.sliding_layers, layer not in a.no_rope_layers) for layer in range(a.layers)]
+        kinds = sorted(set(by_layer))
+        self.indices = np.array(list(map(kinds.index, by_layer))) if len(kinds) > 1 else None
+        self._kinds = [
+            (
+                None if a.rope_theta is None else rotation_at(positions, a, sliding=sliding, rotates=rotates),
+                {"window": a.sliding_window if sliding else _NO_WINDOW} if a.sliding_layers else {},
+            )
+            for sliding, rotates in kinds
+        ]
+        self._tables = None if self.indices is None else jax.tree.map(lambda *x: jnp.stack(x), *self._kinds)
+
+    def pick(self, index: Any, attend: Attend) -> tuple[Rotation | None, Attend]:
+        """Return the rotation of a kind of layer, and `attend` within its window."""
+        rotation, options = self._kinds[0] if index is None else jax.tree.map(lambda x: x[index], self._tables)
+        return rotation, functools.partial(attend, **options)
 
 
 class Layer(nnx.Module):
-    """One layer: pre-norm attention and an MLP. Projections of one input are fused into one matrix."""
+    """One layer: pre-norm attention, and an MLP or experts. Projections of one input are fused into one matrix."""
 
     def __init__(self, architecture: Architecture, dtype: Any, lora: Lora | None, rngs: nnx.Rngs) -> None:
         self.architecture = a = architecture
@@ -68,15 +77,22 @@ class Layer(nnx.Module):
                 AdaptedLinear(inputs, widths, lora, **options) if lora else nnx.Linear(inputs, sum(widths), **options)
             )
 
-        self.attention_norm = _norm(a, dtype, rngs)
+        self.attention_norm = _norm(a, a.width, dtype, rngs)
         self.qkv = linear("qkv", a.width, a.qkv_bias)
         if a.qk_norm:
-            self.query_norm = nnx.RMSNorm(a.head_size, epsilon=a.norm_eps, dtype=dtype, rngs=rngs)
-            self.key_norm = nnx.RMSNorm(a.head_size, epsilon=a.norm_eps, dtype=dtype, rngs=rngs)
+            self.query_norm, self.key_norm = (_norm(a, a.head_size, dtype, rngs) for _ in range(2))
         self.attention_out = linear("attention_out", a.heads * a.head_size, a.output_bias)
-        self.mlp_norm = _norm(a, dtype, rngs)
-        self.mlp_in = linear("mlp_in", a.width, a.mlp_bias)
-        self.mlp_out = linear("mlp_out", a.mlp_width, a.mlp_bias)
+        self.mlp_norm = _norm(a, a.width, dtype, rngs)
+        if a.post_norms:
+            self.post_attention_norm, self.post_mlp_norm = (_norm(a, a.width, dtype, rngs) for _ in range(2))
+        if a.experts:
+            # In float32, since a rounded logit can change which experts are chosen.
+            self.router = nnx.Linear(a.width, a.experts, use_bias=False, dtype=jnp.float32, rngs=rngs)
+            self.mlp_in: Any = ExpertLinear(a.experts, a.width, sum(a.projection_widths["mlp_in"]), dtype)
+            self.mlp_out: Any = ExpertLinear(a.experts, a.mlp_width, a.width, dtype)
+        else:
+            self.mlp_in = linear("mlp_in", a.width, a.mlp_bias)
+            self.mlp_out = linear("mlp_out", a.mlp_width, a.mlp_bias)
 
     def __call__(self, x: jax.Array, rotate: Rotation | None, attend: Attend, cache: Any) -> tuple[jax.Array, Any]:
         """Apply the layer. `x` `[B, N, width]` stays float32, so that rounding does not pile up in the residual."""
@@ -88,20 +104,31 @@ class Layer(nnx.Module):
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         if rotate is not None:
             queries, keys = rotate(queries), rotate(keys)
+        if a.query_scalar not in (0, a.head_size):
+            queries *= (a.head_size / a.query_scalar) ** 0.5
         mixed, cache = attend(queries, keys, values, cache)
-        x += self.attention_out(mixed.reshape(*rows, -1))
+        attended = self.attention_out(mixed.reshape(*rows, -1))
+        x += self.post_attention_norm(attended) if a.post_norms else attended
 
-        hidden = self.mlp_in(self.mlp_norm(x))
-        if a.mlp == "swiglu":
-            gate, up = jnp.split(hidden, 2, axis=-1)
-            hidden = jax.nn.silu(gate) * up
-        else:
-            hidden = jax.nn.gelu(hidden, approximate=True)
-        return x + self.mlp_out(hidden), cache
+        normed = self.mlp_norm(x)
+        output = self._experts(normed) if a.experts else self.mlp_out(self._activate(self.mlp_in(normed)))
+        return x + (self.post_mlp_norm(output) if a.post_norms else output), cache
+
+    def _activate(self, hidden: jax.Array) -> jax.Array:
+        if self.architecture.mlp == "gelu":
+            return jax.nn.gelu(hidden, approximate=True)
+        gate, up = jnp.split(hidden, 2, axis=-1)
+        return (jax.nn.silu(gate) if self.architecture.mlp == "swiglu" else jax.nn.gelu(gate, approximate=True)) * up
+
+    def _experts(self, x: jax.Array) -> jax.Array:
+        tokens = x.reshape(-1, x.shape[-1])
+        routing = route(self.router(tokens), self.architecture.active_experts, self.architecture.normalised_routing)
+        hidden = self._activate(self.mlp_in(routing.dispatch(tokens), routing))
+        return routing.combine(self.mlp_out(hidden, routing)).reshape(x.shape)
 
 
 class Transformer(nnx.Module):
-    """The built-in sizes, the Llama family and GPT-2. The layers' weights are stacked on a leading axis."""
+    """The built-in sizes and every pretrained family. The layers' weights are stacked on a leading axis."""
 
     def __init__(
         self, architecture: Architecture, dtype: Any, recompute: bool, lora: Lora | None, rngs: nnx.Rngs
@@ -113,7 +140,7 @@ class Transformer(nnx.Module):
         if a.rope_theta is None:
             self.position_embed = nnx.Embed(a.context, a.width, rngs=rngs)
         self.blocks = nnx.vmap(lambda key: Layer(a, dtype, lora, nnx.Rngs(key)))(jax.random.split(rngs(), a.layers))
-        self.final_norm = _norm(a, dtype, rngs)
+        self.final_norm = _norm(a, a.width, dtype, rngs)
         if not a.tied_embeddings:
             self.unembed = nnx.Embed(a.vocab_size, a.width, rngs=rngs)
 
@@ -126,14 +153,19 @@ class Transformer(nnx.Module):
     def cache_shape(self) -> tuple[int, int, int]:
         return self.architecture.layers, self.architecture.kv_heads, self.architecture.head_size
 
+    @property
+    def has_windows(self) -> bool:
+        return bool(self.architecture.sliding_layers)
+
     def __call__(
         self, tokens: jax.Array, positions: jax.Array, attend: Attend, cache: Any = None
     ) -> tuple[jax.Array, Any]:
         graph, weights = nnx.split(self.blocks)
-        rotation = _rotation_at(positions, self.architecture)
+        kinds = _LayerKinds(self.architecture, positions)
 
-        def layer(carry: tuple[jax.Array, Any], weights: Any) -> tuple[Any, None]:
-            return nnx.merge(graph, weights)(carry[0], rotation, attend, carry[1]), None
+        def layer(carry: tuple[jax.Array, Any], own: Any) -> tuple[Any, None]:
+            weights, kind = own
+            return nnx.merge(graph, weights)(carry[0], *kinds.pick(kind, attend), carry[1]), None
 
         unroll, policies = self.architecture.is_unrolled, jax.checkpoint_policies
         if self.recompute:
@@ -144,7 +176,8 @@ class Transformer(nnx.Module):
                 policies.dots_saveable, policies.save_only_these_names(attention.SAVED)
             )
             layer = jax.checkpoint(layer, prevent_cse=False, policy=kept)
-        (x, cache), _ = jax.lax.scan(layer, (self._embed(tokens, positions), cache), weights, unroll=unroll)
+        start = (self._embed(tokens, positions), cache)
+        (x, cache), _ = jax.lax.scan(layer, start, (weights, kinds.indices), unroll=unroll)
         return self.final_norm(x), cache
 
     def unrolled(self, rows: int) -> Callable[..., tuple[jax.Array, Any]]:
@@ -159,23 +192,28 @@ class Transformer(nnx.Module):
         layers = jax.tree.map_with_path(_transpose_kernel, layers) if on_the_left else layers
 
         def forward(tokens: jax.Array, positions: jax.Array, attend: Attend, cache: Any) -> tuple[jax.Array, Any]:
-            x, rotation = self._embed(tokens, positions), _rotation_at(positions, self.architecture)
-            # Traced once, however many layers there are.
-            layer = jax.jit(lambda weights, x, cache: nnx.merge(graph, weights)(x, rotation, attend, cache))
-            for weights in layers:
-                x, cache = layer(weights, x, cache)
+            x, kinds = self._embed(tokens, positions), _LayerKinds(self.architecture, positions)
+
+            @jax.jit  # Traced once, however many layers there are.
+            def layer(weights: Any, kind: Any, x: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
+                return nnx.merge(graph, weights)(x, *kinds.pick(kind, attend), cache)
+
+            for index, weights in enumerate(layers):
+                x, cache = layer(weights, None if kinds.indices is None else kinds.indices[index], x, cache)
             return self.final_norm(x), cache
 
         return forward
 
     def _embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
         x = self.embed(tokens)
+        if self.architecture.scaled_embeddings:
+            x *= self.architecture.width**0.5
         return x + self.position_embed(positions) if self.architecture.rope_theta is None else x
 
 
 def _transpose_kernel(path: Any, x: jax.Array) -> jax.Array:
     # The barrier keeps XLA from fusing this with the slice before it, into a loop that is three times as slow.
-    return jax.lax.optimization_barrier(x).T if jax.tree_util.DictKey("kernel") in path else x
+    return jax.lax.optimization_barrier(x).T if jax.tree_util.DictKey("kernel") in path and x.ndim == 2 else x
 
 
 def _for_transposed_kernels(layers: Layer) -> Layer:

@@ -25,7 +25,7 @@ from rlx.runs.folder import CONFIG, MODEL, RunFolder
 from rlx.runs.saved import open_model
 
 FIXTURES = Path(__file__).parents[1] / "models" / "fixtures"
-FAMILIES = ["llama", "llama3", "qwen2", "qwen3", "gpt2"]
+FAMILIES = ["llama", "llama3", "qwen2", "qwen3", "gpt2", "smollm3", "gemma3", "qwen3_moe"]
 LORA = Lora(rank=2, alpha=3.0)
 
 
@@ -84,7 +84,7 @@ def test_the_checkpoint_is_chosen(run, tmp_path, checkpoint, scale):
     np.testing.assert_array_equal(tensors_in(out)["model.norm.weight"], np.full(64, scale))
 
 
-@pytest.mark.parametrize(("name", "matrices"), [("qwen3", 14), ("gpt2", 8), ("tiny", 14)])
+@pytest.mark.parametrize(("name", "matrices"), [("qwen3", 14), ("gpt2", 8), ("qwen3_moe", 8), ("tiny", 14)])
 def test_an_adapter_added_by_pefts_formula_gives_the_merged_export(tmp_path, name, matrices):
     run = make_run(tmp_path / "run", name, lora=True)
     merged, out = rlx.export(run, tmp_path / "merged"), rlx.export(run, tmp_path / "adapter", adapter=True)

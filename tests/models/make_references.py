@@ -7,6 +7,7 @@ Run by hand, in an environment with torch and transformers 5, which rlx itself n
 
 import json
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import tokenizers
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PUBLISHED = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "distilgpt2": "distilbert/distilgpt2"}
+WITH_GRADIENT = ["smollm3", "gemma3", "qwen3_moe"]
 MERGES = [("t", "h"), ("th", "e"), ("Ġ", "the"), ("i", "s"), ("Ġ", "is"), ("a", "t"), ("Ġ", "a"), ("Ċ", "Ċ")]
 CHAT_TEMPLATE = """{{ bos_token }}{% for message in messages %}
     {% if message.role == 'assistant' %}
@@ -91,6 +93,44 @@ def small_config(name):
             tie_word_embeddings=True,
             **common,
         )
+    if name == "smollm3":
+        return transformers.SmolLM3Config(
+            num_hidden_layers=3,
+            num_key_value_heads=2,
+            intermediate_size=12,
+            no_rope_layers=[1, 0, 1],
+            rope_parameters={"rope_type": "default", "rope_theta": 50.0},
+            pad_token_id=None,
+            **common,
+        )
+    if name == "gemma3":
+        rope = {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
+            "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 300.0},
+        }
+        return transformers.Gemma3TextConfig(
+            num_hidden_layers=5,
+            num_key_value_heads=2,
+            head_dim=8,
+            query_pre_attn_scalar=5,
+            intermediate_size=12,
+            sliding_window=5,  # Shorter than the prompt, and than its continuation.
+            layer_types=["full_attention" if layer == 2 else "sliding_attention" for layer in range(5)],
+            rope_parameters=rope,
+            pad_token_id=None,
+            **common,
+        )
+    if name == "qwen3_moe":
+        return transformers.Qwen3MoeConfig(
+            num_hidden_layers=2,
+            num_key_value_heads=2,
+            head_dim=8,
+            moe_intermediate_size=8,
+            num_experts=5,
+            num_experts_per_tok=2,
+            norm_topk_prob=True,
+            **common,
+        )
     # Like the published ones, this Qwen2 has more embeddings than tokens.
     return transformers.Qwen2Config(
         num_hidden_layers=2,
@@ -109,7 +149,8 @@ def save_small_model(name):
     model = transformers.AutoModelForCausalLM.from_config(small_config(name))
     # Freshly made, biases are 0, scales 1 and attention nearly uniform, all of which would hide mistakes.
     for path, weight in model.named_parameters():
-        is_scale = weight.ndim == 1 and path.endswith("weight")
+        # Gemma's norms add 1. Doubled queries and keys would make attention so sharp as to magnify rounding.
+        is_scale = weight.ndim == 1 and path.endswith("weight") and not (name == "gemma3" and "self_attn" in path)
         weight.data.normal_(float(is_scale), 0.1 if path.endswith("bias") else 0.35)
     model.to(torch.float32 if name in ("llama", "gpt2") else torch.bfloat16)
     model.save_pretrained(FIXTURES / name, max_shard_size="12KB" if name == "llama3" else "1GB")
@@ -138,6 +179,21 @@ def save_reference(name, model, tokenizer, text, messages, new_tokens):
     (FIXTURES / f"{name}.json").write_text(json.dumps(reference) + "\n")
 
 
+def save_gradient(name, model):
+    """Save the gradient of the plain prompt's log-probability, by the names of the model's own files."""
+    import safetensors.numpy
+    import torch
+
+    ids = torch.tensor([json.loads((FIXTURES / f"{name}.json").read_text())["plain"]["ids"]])
+    model(ids).logits[:, :-1].log_softmax(-1).gather(-1, ids[:, 1:, None]).sum().backward()
+    for weight in model.parameters():
+        weight.data = weight.grad
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        tensors = safetensors.numpy.load_file(Path(folder, "model.safetensors"))
+    np.savez_compressed(FIXTURES / f"{name}_gradient.npz", **tensors)
+
+
 def main(names):
     import torch
     import transformers
@@ -154,7 +210,9 @@ def main(names):
             prompts = (text * 3 if name == "llama3" else text, CONVERSATION, 12)  # Past its original context.
         model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
         save_reference(name, model, tokenizer, *prompts)
+        if name in WITH_GRADIENT:
+            save_gradient(name, model)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["llama", "llama3", "qwen2", "qwen3", "gpt2", *PUBLISHED])
+    main(sys.argv[1:] or ["llama", "llama3", "qwen2", "qwen3", "gpt2", *WITH_GRADIENT, *PUBLISHED])

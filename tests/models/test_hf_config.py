@@ -4,12 +4,16 @@ from pathlib import Path
 import pytest
 
 from rlx.errors import UserError
-from rlx.models.architecture import RopeScaling
+from rlx.models.architecture import Architecture, RopeScaling
 from rlx.models.hf.config import read_architecture
 from rlx.models.network import Network
 
 # The config.json files of Qwen/Qwen2.5-0.5B, TinyLlama/TinyLlama-1.1B-Chat-v1.0 and openai-community/gpt2.
 CONFIGS = json.loads((Path(__file__).parent / "fixtures" / "published_configs.json").read_text())
+FIXTURES = Path(__file__).parent / "fixtures"
+CONFIGS |= {
+    name: json.loads((FIXTURES / name / "config.json").read_text()) for name in ("smollm3", "gemma3", "qwen3_moe")
+}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "factor": 32.0,
@@ -17,6 +21,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
+LINEAR = {"rope_type": "linear", "factor": 4.0}
 
 
 @pytest.mark.parametrize(
@@ -60,6 +65,21 @@ def test_published_configs_give_models_of_the_published_size(name, parameters, r
         ("llama", "output_multiplier", 0.5),
         ("llama", "is_causal", False),  # Being false or 0 does not make an unknown field harmless.
         ("gpt2", "residual_scale", 0),
+        ("smollm3", "use_sliding_window", True),
+        ("smollm3", "no_rope_layers", [1, 2, 1]),
+        ("gemma3", "model_type", "gemma3"),  # It has a vision tower.
+        ("gemma3", "final_logit_softcapping", 30.0),
+        ("gemma3", "attn_logit_softcapping", 50.0),
+        ("gemma3", "use_bidirectional_attention", True),
+        ("gemma3", "hidden_activation", "gelu"),
+        ("gemma3", "layer_types", ["chunked_attention"] * 5),
+        ("gemma3", "rope_parameters", {"full_attention": {"rope_type": "yarn", "factor": 2.0}}),
+        ("gemma3", "rope_parameters", {"sliding_attention": {"rope_type": "linear", "factor": 2.0}}),
+        ("gemma3", "rope_parameters", {"rope_type": "default"}),
+        ("gemma3", "rope_scaling", {"rope_type": "linear", "factor": 2.0}),  # Beside rope_parameters.
+        ("qwen3_moe", "mlp_only_layers", [0]),
+        ("qwen3_moe", "decoder_sparse_step", 2),
+        ("qwen3_moe", "use_sliding_window", True),
     ],
 )
 def test_what_rlx_does_not_implement_is_refused_by_name(name, field, value):
@@ -82,6 +102,9 @@ def test_what_rlx_does_not_implement_is_refused_by_name(name, field, value):
         ("llama", "tie_word_embeddings", "false"),
         ("llama", "attention_bias", "no"),
         ("gpt2", "n_head", 7),
+        ("smollm3", "no_rope_layers", [1, 0]),
+        ("gemma3", "sliding_window", 0),
+        ("qwen3_moe", "num_experts_per_tok", 6),
         ("gpt2", "layer_norm_epsilon", [1e-5]),
     ],
 )
@@ -97,10 +120,27 @@ def test_a_malformed_field_is_named(name, field, value):
         ("qwen2", {"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
         ("qwen2", {"rope_scaling": {"type": "default"}, "layer_types": ["full_attention"] * 24}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": False, "pruned_heads": {}, "output_past": True, "n_inner": 3072}),
+        ("smollm3", {"no_rope_layers": None, "no_rope_layer_interval": 2}),
+        ("qwen3_moe", {"num_local_experts": None, "num_experts": 5}),
+        ("gemma3", {"layer_types": None, "sliding_window_pattern": 3, "cache_implementation": "hybrid"}),
+        ("gemma3", {"rope_parameters": None, "rope_theta": 300, "rope_local_base_freq": 20, "rope_scaling": LINEAR}),
     ],
 )
 def test_fields_that_leave_the_maths_alone_are_accepted(name, fields):
     assert read_architecture(CONFIGS[name] | fields) == read_architecture(CONFIGS[name])
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_stored_architecture_reads_back(name):
+    architecture = read_architecture(CONFIGS[name])
+    assert Architecture.from_dict(json.loads(json.dumps(architecture.to_dict()))) == architecture
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "gpt2"])
+def test_the_first_releases_models_get_their_family(name):
+    stored = read_architecture(json.loads((FIXTURES / name / "config.json").read_text())).to_dict()
+    del stored["family"]
+    assert Architecture.from_dict(stored).family == name
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def hidden(network, base, params):
     return dense.hidden(network.over(base).bind(params), PROMPTS, COMPLETIONS)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gpt2"])
+@pytest.mark.parametrize("name", ["qwen3", "gpt2", "qwen3_moe"])
 def test_an_adapter_over_its_base_is_the_merged_model(name):
     network, base, trained = load(name)
     adapted, plain = hidden(network, base, trained), Network(network.architecture)

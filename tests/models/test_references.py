@@ -3,15 +3,21 @@
 import json
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import rlx
+from rlx.models.base import Prompts
+from rlx.models.hf.weights import model_tensors
+from rlx.models.logprobs import logprobs
+from rlx.models.network import Network
 from rlx.models.source import find_model
+from tests import dense
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PUBLISHED = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "distilgpt2": "distilbert/distilgpt2"}
-SMALL = ("llama", "llama3", "qwen2", "qwen3", "gpt2")
+SMALL = ("llama", "llama3", "qwen2", "qwen3", "gpt2", "smollm3", "gemma3", "qwen3_moe")
 REFERENCES = {name: json.loads((FIXTURES / f"{name}.json").read_text()) for name in (*SMALL, *PUBLISHED)}
 
 
@@ -36,6 +42,19 @@ def test_logits_agree_with_transformers(name, record_property):
     record_property("largest_difference", difference)
     assert difference < (1e-3 if name in PUBLISHED else 5e-5)
     np.testing.assert_array_equal(logits.argmax(-1), columns[expected.argmax(-1)])
+
+
+@pytest.mark.parametrize("name", [name for name in SMALL if (FIXTURES / f"{name}_gradient.npz").exists()])
+def test_the_gradient_is_that_of_transformers(name):
+    source, ids = find_model(source_of(name)), REFERENCES[name]["plain"]["ids"]
+    network, rest = Network(source.architecture), np.array([[ids[1:]]])
+    with jax.default_matmul_precision("float32"):
+        total = jax.grad(
+            lambda params: logprobs(network.bind(params), Prompts.pad([ids[:1]], 1), rest, rest >= 0).sum()
+        )
+        gradient = jax.device_get(jax.jit(total)(source.params(seed=0)))
+    with np.load(FIXTURES / f"{name}_gradient.npz") as expected:
+        dense.assert_close(model_tensors(gradient, source.architecture), dict(expected))
 
 
 # Each prompt compiles a sampler, and the small Llama's chat covers its plain text.

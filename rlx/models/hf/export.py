@@ -11,6 +11,7 @@ import safetensors.numpy
 
 from rlx.errors import UserError
 from rlx.models.architecture import Architecture
+from rlx.models.families import FAMILIES
 from rlx.models.hf.config import to_config
 from rlx.models.hf.files import ADAPTER_CONFIG, SPECIAL_TOKENS, WEIGHTS
 from rlx.models.hf.weights import adapted_modules, adapter_tensors, model_tensors
@@ -29,7 +30,8 @@ def write_model(folder: Path, model: ModelSource, params: Params) -> None:
     if pad is None or pad >= model.architecture.vocab_size:
         pad = next(iter(end_ids), None)
     _write_tokenizer(folder, model)
-    _write_json(folder / "config.json", to_config(model.architecture) | ids)
+    # In config.json, a padding token would stop its embedding from training in transformers.
+    _write_json(folder / "config.json", to_config(model.architecture) | ids | {"pad_token_id": None})
     _write_json(folder / "generation_config.json", ids | {"pad_token_id": pad})
     _write_tensors(folder / WEIGHTS, model_tensors(params, model.architecture))
 
@@ -46,7 +48,7 @@ def write_adapter(folder: Path, model: ModelSource, lora: Lora, adapter: Params,
         "lora_dropout": 0.0,
         "bias": "none",
         "target_modules": adapted_modules(model.architecture),
-        "fan_in_fan_out": model.architecture.family == "gpt2",  # GPT-2 stores a matrix as [inputs, outputs].
+        "fan_in_fan_out": not FAMILIES[model.architecture.family].is_transposed,
         "inference_mode": True,
     }
     _write_tokenizer(folder, model)

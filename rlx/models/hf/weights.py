@@ -11,34 +11,9 @@ import safetensors
 
 from rlx.errors import UserError, explaining
 from rlx.models.architecture import Architecture
+from rlx.models.families import FAMILIES
 from rlx.models.network import Network, Params
 
-# Each of rlx's modules, and the modules of the checkpoint that it joins side by side.
-_LLAMA = {
-    "embed": ["embed_tokens"],
-    "attention_norm": ["layers.{}.input_layernorm"],
-    "qkv": [f"layers.{{}}.self_attn.{part}_proj" for part in "qkv"],
-    "query_norm": ["layers.{}.self_attn.q_norm"],
-    "key_norm": ["layers.{}.self_attn.k_norm"],
-    "attention_out": ["layers.{}.self_attn.o_proj"],
-    "mlp_norm": ["layers.{}.post_attention_layernorm"],
-    "mlp_in": ["layers.{}.mlp.gate_proj", "layers.{}.mlp.up_proj"],
-    "mlp_out": ["layers.{}.mlp.down_proj"],
-    "final_norm": ["norm"],
-    "unembed": ["lm_head"],
-}
-_GPT2 = {
-    "embed": ["wte"],
-    "position_embed": ["wpe"],
-    "attention_norm": ["h.{}.ln_1"],
-    "qkv": ["h.{}.attn.c_attn"],
-    "attention_out": ["h.{}.attn.c_proj"],
-    "mlp_norm": ["h.{}.ln_2"],
-    "mlp_in": ["h.{}.mlp.c_fc"],
-    "mlp_out": ["h.{}.mlp.c_proj"],
-    "final_norm": ["ln_f"],
-    "unembed": ["lm_head"],
-}
 # Constants that older checkpoints store beside their weights.
 _REDUNDANT = re.compile(r".*\.attn\.(masked_)?bias|.*\.inv_freq")
 _PREFIX = re.compile(r"^(model|transformer)\.")  # Only some checkpoints give their tensors this.
@@ -73,8 +48,7 @@ def read_weights(files: Sequence[Path], architecture: Architecture) -> Params:
 
 def model_tensors(params: Params, architecture: Architecture) -> dict[str, np.ndarray]:
     """Return Hugging Face's tensors by name. They are views of NumPy `params`, which `read_weights` fills so."""
-    # GPT-2 stores a matrix as [inputs, outputs], as rlx does, and the Llama family transposed.
-    transposes = architecture.family != "gpt2"
+    transposes = FAMILIES[architecture.family].is_transposed
     return {
         f"{name}.{'bias' if leaf == 'bias' else 'weight'}": part.T if leaf == "kernel" and transposes else part
         for name, leaf, part in _unfused(params, architecture)
@@ -89,25 +63,22 @@ def adapter_tensors(adapter: Params, architecture: Architecture) -> dict[str, np
 
 def adapted_modules(architecture: Architecture) -> list[str]:
     """List the modules that an adapter changes, which are PEFT's target_modules."""
-    names = (name for module in architecture.projection_widths for name in _module_names(architecture, module, 0))
-    return sorted({name.rpartition(".")[2] for name in names})
+    modules = FAMILIES[architecture.family].modules
+    return sorted({name.rpartition(".")[2] for module in architecture.adapted_matrices for name in modules[module]})
 
 
 def _unfused(params: Params, architecture: Architecture) -> Iterator[tuple[str, str, np.ndarray]]:
-    """Split each weight by layer and by projection, and yield each part's module name, leaf name and value."""
+    """Split each weight by layer, expert and projection, and yield each part's module name, leaf name and value."""
+    family = FAMILIES[architecture.family]
     for path, weight in jax.tree.leaves_with_path(params):
         module, leaf = path[-2].key, path[-1].key
-        widths = architecture.projection_widths.get(module, [0])
+        names, widths = family.modules[module], architecture.projection_widths.get(module, [0])
         cuts = len(widths) if leaf == "lora_a" else np.cumsum(widths)[:-1]  # Every projection's A has the same width.
-        for layer, fused in enumerate(weight if path[0].key == "blocks" else [weight]):
-            parts = np.split(np.asarray(fused), cuts, axis=-1)
-            for name, part in zip(_module_names(architecture, module, layer), parts, strict=True):
-                yield name, leaf, part
-
-
-def _module_names(architecture: Architecture, module: str, layer: int) -> list[str]:
-    prefix, names = ("transformer.", _GPT2) if architecture.family == "gpt2" else ("model.", _LLAMA)
-    return [("" if module == "unembed" else prefix) + name.format(layer) for name in names[module]]
+        prefix, stacked = "" if module == "unembed" else family.prefix, np.asarray(weight)
+        axes = [axis for axis in ("layer", "expert") if f"{{{axis}}}" in names[0]]
+        for index in np.ndindex(stacked.shape[: len(axes)]):
+            for name, part in zip(names, np.split(stacked[index], cuts, axis=-1), strict=True):
+                yield prefix + name.format(**dict(zip(axes, index, strict=True))), leaf, part
 
 
 def _index(files: Sequence[Path]) -> dict[str, tuple[Any, str]]:
