@@ -39,7 +39,7 @@ class SourceOptions(Options):
     task: Any = None
     """A built-in task, reasoning-gym:NAME, or a function's FILE.py:NAME. Default: a run's, else the algorithm's own."""
     data: Annotated[Text | None, MAY_CHANGE] = None  # Files may move, since a resumed run compares their contents.
-    """The data to use in place of a task: a JSONL, JSON, CSV, TSV, Parquet or text file, hf:ID[:CONFIG][:SPLIT] or
+    """The data to use in place of a task: a JSONL, JSON, CSV, TSV, Parquet or text file, hf:ID:CONFIG:SPLIT or
     tfds:NAME[:SPLIT]. Python also takes a list of dicts, a DataFrame or a Dataset, here and for the held-out rows."""
     eval_split: Literal["validation", "test"] = "validation"
     """Which held-out prompts to score. Keep the test prompts for results that nothing is chosen on."""

@@ -46,7 +46,7 @@ def test_a_dry_run_and_a_failed_set_up_write_nothing():
 
 def test_a_sweep_keeps_rows_once_where_its_jobs_find_them(monkeypatch):
     stages = []
-    monkeypatch.setattr(Stage, "run", lambda stage: stages.append(stage))
+    monkeypatch.setattr(Stage, "run", lambda stage, callbacks: stages.append(stage))
     arms = {"all": {"algorithm": "sft", "data": SUMS[:30]}, "some": "sft"}
     grid = {"some:data": [SUMS[:10], pandas.DataFrame(SUMS[:20])]}
     rlx.sweep(arms, grid=grid, eval_data=SUMS[30:], seeds=1, out="sweep", **SMALL)

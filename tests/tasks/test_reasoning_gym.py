@@ -60,6 +60,7 @@ def test_problems_do_not_depend_on_the_process(gym, monkeypatch):
     assert drawn("1") == drawn("2")
 
 
+@pytest.mark.slow
 def test_every_tasks_settings_are_options_that_can_be_stored(gym):
     schemas = [
         x for name in ALGORITHMS if takes_rows(name) for x in find_schemas(name, {})._replace(problem=SweepOptions)
