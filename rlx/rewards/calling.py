@@ -5,8 +5,8 @@ import concurrent.futures
 import dataclasses
 import functools
 import inspect
+import math
 import reprlib
-import threading
 import time
 import traceback
 from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping, Sequence
@@ -19,6 +19,7 @@ from rlx.parallel.threads import do_not_wait_at_exit, event_loop, in_thread
 from rlx.rewards.keywords import RewardFunction
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0  # Seconds before a retry.
+_LONGEST_WAIT = 0.25
 _LONGEST_REASON = 300
 _PLACES_SHOWN = 8
 
@@ -91,11 +92,14 @@ class Caller:
         return result
 
     def _wait(self, call: concurrent.futures.Future[Any], start: float) -> Any:
-        left = self.timeout and min(start + self.timeout - time.monotonic(), threading.TIMEOUT_MAX)
+        deadline = start + (self.timeout or math.inf)
         if self.given_up:
             self.given_up.add_done_callback(lambda _: call.cancel())
         try:
-            return call.result(left)
+            # In short waits, because Python does not handle a signal that came just before a wait until that ends.
+            while not call.done() and (left := deadline - time.monotonic()) > 0:
+                concurrent.futures.wait([call], min(left, _LONGEST_WAIT))
+            return call.result(0)
         except concurrent.futures.CancelledError:
             raise Fault("was cancelled") from None
         except (TimeoutError, KeyboardInterrupt) as error:
