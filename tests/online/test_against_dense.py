@@ -9,6 +9,8 @@ from rlx import recipes
 from rlx.recipes.declare import PUBLISHED
 from tests import dense, dense_online
 
+pytestmark = pytest.mark.slow
+
 NETWORK = dense.small_network(layers=1)  # Deeper ones are in tests/models and tests/parallel, with fewer recipes.
 
 # Options that switch on the rest of a recipe, its microbatches, and the members of its sweep. Of the 24 rows in groups
