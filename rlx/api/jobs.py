@@ -49,6 +49,10 @@ class Job:
     fork: forking.Fork | None = None  # Until `begin_fork` has given the run a checkpoint of its own.
     has_just_forked: bool = False
 
+    @property
+    def is_sharded(self) -> bool:
+        return self.model is not None and self.setup.learner.shards_weights
+
 
 def prepare(
     algorithm: Any,

@@ -17,10 +17,11 @@ from rlx.generation.sampler import Drawn, Sampler
 from rlx.models.architecture import Architecture
 from rlx.models.base import Prompts, Sequences
 from rlx.models.logprobs import logprobs
-from rlx.models.network import Network, Params
+from rlx.models.network import Network, Params, mark_sharded
 from rlx.models.source import ModelSource
 from rlx.parallel import devices
-from rlx.parallel.memory import explaining_out_of_memory
+from rlx.parallel.memory import explaining_out_of_memory, tree_bytes
+from rlx.parallel.shards import plain_weights
 from rlx.training.memory import BatchShape, plan_pass
 
 IN_A_PASS = (
@@ -44,11 +45,18 @@ class Policy:
         # Log-probabilities under the present weights, for as long as their batch lives.
         self._known = weakref.WeakKeyDictionary[Drawn, np.ndarray]()
 
+    @functools.cached_property
+    def is_sharded(self) -> bool:
+        """Whether the devices share out the weights, because one could not hold them beside the sampler's copy."""
+        architecture = self.source.architecture
+        is_large = 2 * tree_bytes(Network(architecture).shapes) > devices.memory_bytes()
+        return is_large and devices.count() > 1 and isinstance(architecture, Architecture)
+
     @property
     def placed(self) -> Params:
         """The weights with a member axis of length 1. An update donates them, so they are never handed to a user."""
         if self._placed is None:
-            self._placed = devices.place(devices.stack_members([self.source.params(seed=0)]))
+            self._placed = self._place(self.source.params(seed=0))
         return self._placed
 
     @placed.setter
@@ -57,12 +65,12 @@ class Policy:
         self._known.clear()
 
     def on_device(self) -> Params:
-        """Copy the weights, without their member axis."""
-        return _first_member(self.placed)
+        """Copy the weights, without their member axis. Sharded ones fit only on the host."""
+        return self.on_host() if self.is_sharded else _first_member(self.placed)
 
     def on_host(self) -> Params:
         """Copy the weights to NumPy, without their member axis."""
-        return jax.tree.map(np.array, devices.member(self.placed, 0))
+        return jax.tree.map(np.array, plain_weights(devices.member(self.placed, 0)))
 
     def assign(self, params: Params) -> None:
         """Take a copy of `params` as the weights."""
@@ -77,7 +85,7 @@ class Policy:
                     f"params{name} is {given.get(name, 'missing')}, and in the model {wanted.get(name, 'absent')}"
                 )
         typed = [np.array(x, like.dtype) for x, like in zip(*map(jax.tree.leaves, (params, shapes)), strict=True)]
-        self.placed = devices.place(devices.stack_members([jax.tree.unflatten(jax.tree.structure(shapes), typed)]))
+        self.placed = self._place(jax.tree.unflatten(jax.tree.structure(shapes), typed))
 
     def generate(self, generation: Generation, rows: Sequence[Row], group_size: int, seed: int) -> Drawn:
         drawn = Sampler(generation, self.placed).draw(generation.encode(rows), group_size, seed)
@@ -110,6 +118,9 @@ class Policy:
         """Return `drawn`'s tokens, less any padding that only a model with a longer context has room for."""
         room = max(self.source.architecture.context - drawn.tokens.shape[-1], 2)
         return Sequences(Prompts(*(x[:, -room:] for x in drawn.prompts)), drawn.tokens, drawn.mask)
+
+    def _place(self, params: Params) -> Params:
+        return devices.place(devices.stack_members([mark_sharded(params) if self.is_sharded else params]))
 
     def _require_readable(self, drawn: Drawn) -> None:
         if not isinstance(drawn, Drawn):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import datetime
-import math
 import secrets
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from etils import epath
 
 from rlx.api import jobs
 from rlx.api.catalog import ALGORITHMS
+from rlx.api.memory import describe_memory, warn_of_memory
 from rlx.api.setup import takes_rows
 from rlx.config import user_code
 from rlx.data.formats.memory import holding_rows
@@ -20,10 +20,9 @@ from rlx.errors import RunFailed, UserError
 from rlx.io import storage
 from rlx.io.console import Display, plain_console, printable
 from rlx.parallel import devices, hosts
-from rlx.parallel.memory import IN_TRAINING, in_gib
 from rlx.runs.folder import CURVES, RunFolder, WatchedFolder
 from rlx.training.callbacks import find_callbacks
-from rlx.training.method import Setup, Shared
+from rlx.training.method import Shared
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,14 +80,15 @@ def train(
         given = hosts.on_each(lambda: with_sources(options, folder.path) if takes_rows(algorithm) else options)
         job = hosts.on_each(lambda: jobs.prepare(algorithm, given, config, folder, resume, display, Shared()))
         jobs.require_agreement(job)
-        warn_of_memory(job.setup, display)
+        warn_of_memory(job, display)
         notes = job.fork.notes if job.fork else []
         if dry_run:
-            report_dry_run(job.setup, notes)
+            report_dry_run(job, notes)
             return Run(folder.path, {})
         device = jax.devices()[0].device_kind
         subject = job.setup.config.get("model") or job.setup.config["algorithm"]
-        display.note(f"training {subject} on {devices.count()} x {device}, into {folder.path}")
+        how = " with sharded weights" if job.is_sharded else ""
+        display.note(f"training {subject} on {devices.count()} x {device}{how}, into {folder.path}")
         for note in notes:
             display.note(note)
         job = jobs.begin_fork(job, display)
@@ -106,24 +106,9 @@ def unused_path(name: str) -> str:
     return f"{stem}-{secrets.token_hex(2)}"  # Jobs of an array may start in the same second.
 
 
-def report_dry_run(setup: Setup, notes: Sequence[str] = ()) -> None:
+def report_dry_run(job: jobs.Job, notes: Sequence[str] = ()) -> None:
     """Print what a run would start with, and raise as it would if a reward fails on the first rows."""
     console = plain_console(stderr=False)
-    for part in (*setup.preview(), *map(printable, notes), _memory(setup)):
+    for part in (*job.setup.preview(), *map(printable, notes), describe_memory(job)):
         console.print(part, "", sep="\n", soft_wrap=isinstance(part, str))
     console.print("Nothing was trained or written.")
-
-
-def _memory(setup: Setup) -> str:
-    needs = setup.memory().over(devices.count())
-    parts = ", ".join(f"{name} {in_gib(size)}" for name, size in needs._asdict().items() if size)
-    there = in_gib(devices.memory_bytes())
-    return f"memory: roughly {in_gib(needs.peak)} of a device's {there}, besides the program itself\n({parts})"
-
-
-def warn_of_memory(setup: Setup, display: Display, runs: int = 1) -> None:
-    """Warn of too little memory before the run, since the system may later end the process without a word."""
-    needs = setup.memory().over(1 if devices.spreads(runs) else devices.count())
-    needed, there = math.ceil(runs / devices.count()) * needs.peak, devices.memory_bytes()
-    if needed > there:
-        display.warn(f"training needs about {in_gib(needed)}, and a device has {in_gib(there)}. {IN_TRAINING}")

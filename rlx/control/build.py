@@ -47,7 +47,10 @@ def build_control(options: ControlOptions, algorithm: Algorithm, inputs: Control
     given = algorithm.read_data(world)
     program = inputs.shared.once(Program, world, options.eval_episodes)
     learner = ControlLearner([options.seed], [algorithm], [given.arrays if given else None], program)
-    memory = functools.cache(lambda: MemoryNeeds(tree_bytes(learner.shapes())))
+    state_bytes = functools.cache(lambda: tree_bytes(learner.shapes()))
+
+    def memory(*_: Any) -> MemoryNeeds:
+        return MemoryNeeds(state_bytes())
 
     def preview() -> list[str]:
         learner.shapes()  # Traces the environment, and so finds its faults.

@@ -14,11 +14,10 @@ import jax.numpy as jnp
 from rlx.generation.cache import Cache, CachedAttention, DenseCache, cache_layout
 from rlx.generation.decoding import Decoding, draw_token, keep_nucleus
 from rlx.generation.stopping import STOPPED, Stopping
-from rlx.models.base import LanguageModel, Prompts
+from rlx.models.base import LanguageModel, Prompts, in_lockstep
 from rlx.models.logprobs import tempered_logits
 from rlx.models.packing import locate
 from rlx.parallel import devices
-from rlx.parallel.members import largest_of_members
 
 _PIECE, _CPU_PIECES, _ACCELERATOR_PIECES = 32, 8, 256  # Prefill reads that many pieces of that many tokens at a time.
 _REPLY_PIECE = 8  # A reply is often a few tokens, and the rest of its last piece is wasted.
@@ -70,7 +69,7 @@ def generate(
             grown = context._replace(cache=context.cache.grow(more), room=context.room + more)  # type: ignore[union-attr]
             return finish(decoder, progress._replace(context=grown), room + more)
 
-        is_cut = largest_of_members(jnp.any(progress.stop_state != STOPPED))
+        is_cut = in_lockstep(model, jnp.any(progress.stop_state != STOPPED))
         return jax.lax.cond(is_cut, go_on, lambda: progress.completions(size))
 
     def sample_share(mine: Any) -> Completions:
@@ -163,7 +162,7 @@ def _read(model: LanguageModel, cache: Cache, texts: Prompts, rows: jax.Array, s
         attend = CachedAttention(rows[text[:, 0]], positions)
         return forward(texts.at(text, offsets), jnp.maximum(positions, 0), attend, cache)[1]
 
-    return jax.lax.fori_loop(0, largest_of_members(-(-pieces.sum() // at_once)), read_block, cache)
+    return jax.lax.fori_loop(0, in_lockstep(model, -(-pieces.sum() // at_once)), read_block, cache)
 
 
 def _unrolled(model: Any, rows: int) -> Callable[..., Any]:
@@ -209,7 +208,7 @@ class _Decoder:
 
     def __init__(self, model: LanguageModel, keys: jax.Array, decoding: Decoding, stopping: Stopping) -> None:
         count, backend = keys.shape[0] * keys.shape[1], jax.default_backend()
-        self._stages = _stages(count, decoding.max_new_tokens)
+        self._model, self._stages = model, _stages(count, decoding.max_new_tokens)
         self._tokens_per_check = _GPU_TOKENS_PER_CHECK if backend == "gpu" else 1
         self._forward, self._output_matrix = _unrolled(model, self._stages[-1][0]), model.output_matrix()
         self._keys, self._top_p = keys.reshape(count, *keys.shape[2:]), decoding.top_p
@@ -228,7 +227,7 @@ class _Decoder:
             # A GPU asks the host whether a loop goes on, unless its count is fixed.
             return jax.lax.fori_loop(0, self._tokens_per_check, lambda _, x: self._next_tokens(size, x), progress)
 
-        return jax.lax.while_loop(lambda x: largest_of_members(x.is_live.sum()) > left, some_tokens, progress)
+        return jax.lax.while_loop(lambda x: in_lockstep(self._model, x.is_live.sum()) > left, some_tokens, progress)
 
     def _next_tokens(self, size: int, progress: _Progress) -> _Progress:
         context, count = progress.context, len(progress.drawn)

@@ -7,6 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rlx.parallel.devices import largest_of_devices
+from rlx.parallel.members import largest_of_members
+
 
 class Attend(Protocol):
     def __call__(
@@ -68,6 +71,20 @@ def compute_dtype(model: LanguageModel) -> Any:
 def has_windows(model: LanguageModel) -> bool:
     """Tell whether any of the model's layers gives `attend` a sliding window."""
     return getattr(model, "has_windows", False)
+
+
+def is_sharded(model: LanguageModel) -> bool:
+    """Tell whether a pass through the model gathers its weights from all the devices."""
+    return getattr(model, "is_sharded", False)
+
+
+def in_lockstep(model: LanguageModel, count: jax.Array) -> jax.Array:
+    """Agree on the count or condition of a loop that calls the model, with all that must make the same calls.
+
+    Those are a sweep's members and, with sharded weights, the other devices. One that has no work left idles along.
+    """
+    count = largest_of_members(count)
+    return largest_of_devices(count) if is_sharded(model) else count
 
 
 class Prompts(NamedTuple):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rlx.models.base import LanguageModel, Prompts, Sequences, Uncached, has_windows
+from rlx.models.base import LanguageModel, Prompts, Sequences, Uncached, has_windows, is_sharded
 from rlx.models.network import Params
 from rlx.models.packing import Block, Packing
 from rlx.models.projection import times_transposed
@@ -101,7 +101,7 @@ class _SideBySide:
 
     def __init__(self, *models: LanguageModel) -> None:
         self.models, self.cache_shape, self.output_matrix = models, models[0].cache_shape, models[0].output_matrix
-        self.has_windows = has_windows(models[0])
+        self.has_windows, self.is_sharded = has_windows(models[0]), is_sharded(models[0])
 
     def __call__(self, tokens: jax.Array, positions: jax.Array, attend: Any, cache: Any = None) -> tuple[Any, Any]:
         return jnp.concatenate([model(tokens, positions, attend)[0] for model in self.models], -1), cache

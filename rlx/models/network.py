@@ -15,6 +15,7 @@ from rlx.models.base import LanguageModel
 from rlx.models.lora import ADAPTER_LEAVES, Lora
 from rlx.models.own_architecture import OwnArchitecture
 from rlx.models.transformer import Transformer
+from rlx.parallel.shards import ShardedWeight, gathered, is_sharded
 
 Params = dict[str, Any]  # Nested dicts of float32 arrays.
 AnyArchitecture = Architecture | OwnArchitecture
@@ -73,12 +74,17 @@ class Network:
         return dataclasses.replace(self, base=base)
 
     def bind(self, params: Params) -> LanguageModel:
-        """Return the model with these weights. Matrices are cast here, once, and not at every decoded token."""
+        """Return the model with these weights. Matrices are cast here, once, and not at every decoded token.
+
+        Sharded embeddings are gathered here too. A layer's matrices are gathered as the layer is computed.
+        """
         if isinstance(self.architecture, OwnArchitecture):
             return self.architecture.bind(params)
         weights = flatten_dict(self.base or {}) | flatten_dict(params)
-        cast = {path: x.astype(self.dtype) if path[-1] == "kernel" else x for path, x in weights.items()}
-        return nnx.merge(_structure(self.over(None))[0], unflatten_dict(cast))
+        for path, x in weights.items():
+            x = jax.tree.map(lambda x: x.astype(self.dtype), x) if path[-1] == "kernel" else x
+            weights[path] = x if path[0] == "blocks" else gathered(x)
+        return nnx.merge(_structure(self.over(None))[0], unflatten_dict(weights))
 
     def merged(self, base: Params, adapter: Params) -> Params:
         """Add the adapter into its base, on the host, and return the weights of a model without LoRA."""
@@ -103,6 +109,18 @@ class Network:
     @property
     def size(self) -> int:
         return sum(leaf.size for leaf in jax.tree.leaves(self.shapes))
+
+
+def mark_sharded(weights: Any) -> Any:
+    """Mark a transformer's matrices and embeddings to be shared out. Its norms, an adapter and a head stay whole."""
+
+    def mark(path: Any, x: Any) -> Any:
+        names = [getattr(key, "key", None) for key in path]
+        if is_sharded(x) or not (names[-1] == "embedding" or (names[-1] == "kernel" and "blocks" in names)):
+            return x
+        return ShardedWeight(x, axes=x.ndim - ("blocks" in names))  # Each layer is cut by itself.
+
+    return jax.tree.map_with_path(mark, weights, is_leaf=is_sharded)
 
 
 @functools.cache

@@ -15,10 +15,9 @@ import jax
 import jax.numpy as jnp
 
 from rlx.models.attention import TILE, TiledAttention, Visible
-from rlx.models.base import Attend, LanguageModel, Sequences, extents
+from rlx.models.base import Attend, LanguageModel, Sequences, extents, in_lockstep
 from rlx.models.fused_attention import ALIGNMENT, WholeRows, choose_kernel
 from rlx.parallel import devices
-from rlx.parallel.members import largest_of_members
 
 _SHORT_ROWS = 4  # For cuDNN, a block has room for this many times the rows that it holds at full length.
 
@@ -62,7 +61,7 @@ class Packing:
 
     def __init__(self, model: LanguageModel, batch: Sequences, microbatches: int) -> None:
         groups, self._group_size, self._limit = batch.tokens.shape
-        self._batch, self._kernel = jax.tree.map(jnp.asarray, batch), choose_kernel(model)
+        self._model, self._batch, self._kernel = model, jax.tree.map(jnp.asarray, batch), choose_kernel(model)
         count, prompt_tokens = groups * self._group_size, batch.prompts.tokens.shape[-1]
         rows = block_rows(-(-count // devices.axis_size()), self._group_size, microbatches)
         self.is_one_block = rows == count and devices.axis_size() == 1
@@ -86,8 +85,7 @@ class Packing:
             taken = jnp.where(self._fits(left), left, 0)
             return left - taken, visit(self._block(taken), carry)
 
-        _, carry = jax.lax.while_loop(lambda x: largest_of_members(x[0].any()), visit_next, (self._lengths, carry))
-        return carry
+        return jax.lax.while_loop(lambda x: in_lockstep(self._model, x[0].any()), visit_next, (self._lengths, carry))[1]
 
     def only_block(self) -> Block:
         """Return all the rows as one block, which they fit if `is_one_block`."""

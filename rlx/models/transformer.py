@@ -16,6 +16,7 @@ from rlx.models.experts import ExpertLinear, route
 from rlx.models.lora import AdaptedLinear, Lora
 from rlx.models.projection import dot_general, prefers_weights_on_the_left, times_transposed
 from rlx.models.rope import Rotation, rotation_at
+from rlx.parallel.shards import gathered, is_cut
 
 _NO_WINDOW = 2**30  # Longer than any sequence.
 
@@ -157,6 +158,10 @@ class Transformer(nnx.Module):
     def has_windows(self) -> bool:
         return bool(self.architecture.sliding_layers)
 
+    @property
+    def is_sharded(self) -> bool:
+        return is_cut(self.blocks.qkv.kernel.get_value())
+
     def __call__(
         self, tokens: jax.Array, positions: jax.Array, attend: Attend, cache: Any = None
     ) -> tuple[jax.Array, Any]:
@@ -165,9 +170,10 @@ class Transformer(nnx.Module):
 
         def layer(carry: tuple[jax.Array, Any], own: Any) -> tuple[Any, None]:
             weights, kind = own
-            return nnx.merge(graph, weights)(carry[0], *kinds.pick(kind, attend), carry[1]), None
+            return nnx.merge(graph, gathered(weights))(carry[0], *kinds.pick(kind, attend), carry[1]), None
 
-        unroll, policies = self.architecture.is_unrolled, jax.checkpoint_policies
+        # The backward pass of a scan gathers each layer again, and so keeps none whole.
+        unroll, policies = self.architecture.is_unrolled and not self.is_sharded, jax.checkpoint_policies
         if self.recompute:
             layer = jax.checkpoint(layer, prevent_cse=unroll)
         elif not unroll:
@@ -185,7 +191,7 @@ class Transformer(nnx.Module):
 
         A scan would copy each layer's weights out of the stack at every token, which takes longer than the arithmetic.
         """
-        on_the_left = prefers_weights_on_the_left(rows)
+        on_the_left = prefers_weights_on_the_left(rows) and not self.is_sharded
         graph, weights = nnx.split(_for_transposed_kernels(self.blocks) if on_the_left else self.blocks)
         stacks, structure = jax.tree.flatten(weights)
         layers = [jax.tree.unflatten(structure, x) for x in zip(*map(jnp.unstack, stacks), strict=True)]
@@ -196,10 +202,11 @@ class Transformer(nnx.Module):
 
             @jax.jit  # Traced once, however many layers there are.
             def layer(weights: Any, kind: Any, x: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
-                return nnx.merge(graph, weights)(x, *kinds.pick(kind, attend), cache)
+                return nnx.merge(graph, gathered(weights))(x, *kinds.pick(kind, attend), cache)
 
-            for index, weights in enumerate(layers):
-                x, cache = layer(weights, None if kinds.indices is None else kinds.indices[index], x, cache)
+            for index, own in enumerate(layers):
+                own = _layer_after(x, weights, index) if self.is_sharded else own
+                x, cache = layer(own, None if kinds.indices is None else kinds.indices[index], x, cache)
             return self.final_norm(x), cache
 
         return forward
@@ -209,6 +216,12 @@ class Transformer(nnx.Module):
         if self.architecture.scaled_embeddings:
             x *= self.architecture.width**0.5
         return x + self.position_embed(positions) if self.architecture.rope_theta is None else x
+
+
+def _layer_after(x: jax.Array, stacked: Any, index: int) -> Any:
+    """Take a layer's weights only once `x` is known. XLA would gather all layers first, even across a barrier."""
+    zero = x[0, 0, 0] > jnp.inf
+    return jax.tree.map(lambda stack: stack[index + zero], stacked)
 
 
 def _transpose_kernel(path: Any, x: jax.Array) -> jax.Array:

@@ -2,8 +2,11 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable
 from typing import Any
+
+import jax
 
 from rlx.config.schema import with_defaults
 from rlx.errors import UserError
@@ -19,16 +22,15 @@ from rlx.online.preview import preview_problem
 from rlx.online.recipe import Recipe
 from rlx.online.step import Step
 from rlx.online.update import Settings, Updater
-from rlx.parallel import devices
-from rlx.parallel.memory import MemoryNeeds, tree_bytes
+from rlx.parallel.memory import MemoryNeeds, device_bytes, tree_bytes
 from rlx.rewards.options import build_composition
 from rlx.rollout.evaluation import build_evaluator
 from rlx.rollout.problem import ModelInputs, build_problem
 from rlx.supervised.demonstrations import build_demonstrations
 from rlx.supervised.warm_start import build_warm_start, first_weights
-from rlx.training.memory import BatchShape, microbatches_to_fit, training_needs
+from rlx.training.memory import BatchShape, microbatches_to_fit, training_needs, working_bytes
 from rlx.training.method import Method, Setup, tree_layout
-from rlx.training.options import with_batch_defaults, with_model_defaults
+from rlx.training.options import with_batch_defaults, with_model_defaults, with_sharding
 
 
 def build_online(
@@ -57,7 +59,6 @@ def build_online(
     updater = Updater(network, options.epochs, options.minibatches, options.microbatches, options.staleness)
     if teacher is not None:
         updater = _with_teacher(updater, teacher, model, shape._replace(groups=options.prompts_per_step))
-    warm_start = build_warm_start(options, build_demonstrations(problem, shared), inputs)
     decoding = problem.generation.decoding.replace(
         temperature=options.temperature, top_p=options.nucleus, group_size=options.group_size
     )
@@ -66,7 +67,7 @@ def build_online(
     learner = OnlineLearner(
         seeds=[options.seed],
         settings=[Settings(recipe.replace(defaults=None), optimizer, decoding, composition, options.steps, correction)],
-        first_weights=[functools.partial(first_weights, model, network, warm_start, options.seed)],
+        first_weights=[],
         step=shared.once(Step, updater, problem.grader),
         evaluator=shared.once(
             build_evaluator, network, problem.grader, problem.held_out, options.eval_samples, new_tokens
@@ -77,11 +78,14 @@ def build_online(
         curriculum=curriculum,
         read_teacher=teacher.read_params if teacher else None,
     )
+    memory = functools.partial(_memory_needs, options, shape)
+    learner = with_sharding(learner, options, model, memory)
+    warm_start = build_warm_start(options, build_demonstrations(problem, shared), inputs, learner.shards_weights)
+    learner.first_weights = [functools.partial(first_weights, model, network, warm_start, options.seed)]
     alike = (learner.step, learner.evaluator, learner.prompts_per_step, id(curriculum), id(teacher))
-    program = (*alike, tree_layout(learner.settings))
+    program = (*alike, learner.shards_weights, tree_layout(learner.settings))
     if not all(part.is_built_in for part in recipe.parts):  # Those are tested, and would only start later for it.
         shared.by_key(str(program), functools.partial(check_shapes, learner))
-    memory = functools.partial(_memory_needs, learner, options, shape)
 
     def preview() -> Iterable[Any]:
         if curriculum is not None:  # So that a dry run meets its faults.
@@ -109,17 +113,21 @@ def _with_teacher(updater: Updater, teacher: ModelSource, student: ModelSource, 
     return dataclasses.replace(updater, teacher=network, teacher_microbatches=microbatches_to_fit(network, shape))
 
 
-def _memory_needs(learner: OnlineLearner, options: OnlineOptions, shape: BatchShape) -> MemoryNeeds:
+def _memory_needs(options: OnlineOptions, shape: BatchShape, learner: OnlineLearner, count: int) -> MemoryNeeds:
     network, weights = learner.step.updater.network, learner.weight_shapes
-    cached = (shape.prompt_tokens, shape.new_tokens, shape.group_size)
-    in_training = options.prompts_per_step * network.architecture.cache_bytes(*cached)
-    caches = max(in_training, learner.evaluator.cache_bytes)
-    # The decoder takes a transformer's layers out of their stack, which copies them.
-    sampling = 2 * caches // devices.count() + tree_bytes((weights.base or weights.params).get("blocks"))
-    needs = training_needs(learner, network, shape, options.microbatches)._replace(sampling=sampling)
+    # A GPU's cache holds a prompt once for each row.
+    prompt_tokens = shape.prompt_tokens * (shape.group_size if jax.default_backend() == "gpu" else 1)
+    one_group = network.architecture.cache_bytes(prompt_tokens, shape.new_tokens, shape.group_size)
+    in_training, halved = math.ceil(options.prompts_per_step / count) * one_group, 1 + (network.dtype != "float32")
+    # A cache is copied as it grows, and the decoder copies whole layers out of their stack.
+    caches = 2 * max(in_training, learner.evaluator.cache_bytes // count)
+    layers = 0 if learner.shards_weights and count > 1 else tree_bytes((weights.base or weights.params).get("blocks"))
+    sampling = (caches + layers) // halved + working_bytes(network, weights, count)
+    needs = training_needs(learner, network, shape, options.microbatches, count)._replace(sampling=sampling)
     # Two later rollouts are underway during an update, each with its own copy of the weights.
-    ahead = 2 * (tree_bytes(weights.params) + in_training // devices.count()) if options.staleness else 0
-    old = tree_bytes(weights.params) if "vocabulary" in learner.settings[0].recipe.needs else 0
+    copy = device_bytes(weights.params, count)
+    ahead = 2 * (copy + in_training // halved) if options.staleness else 0
+    old = copy if "vocabulary" in learner.settings[0].recipe.needs else 0
     return needs._replace(weights=needs.weights + ahead + old)
 
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from rlx.data.prompts import PromptSet
+from rlx.models.architecture import Architecture
 from rlx.models.network import Params, Weights
 from rlx.online import forking
 from rlx.online.collector import Collected, Collector
@@ -78,7 +79,7 @@ class OnlineLearner(ModelLearner):
 
     @property
     def weight_shapes(self) -> Weights:
-        return self.step.updater.network.weight_shapes
+        return self.marked(self.step.updater.network.weight_shapes)
 
     def init(self, report: Report) -> tuple[Frozen, State]:
         frozen, state = self.first_state(report)
@@ -88,7 +89,7 @@ class OnlineLearner(ModelLearner):
         keys = np.stack([jax.random.PRNGKey(seed) for seed in self.seeds])
         frozen, params = self.place_weights(make(report) for make in self.first_weights)
         if self.read_teacher is not None:
-            frozen["teacher"] = devices.place(devices.stack_members([self.read_teacher()]))
+            frozen["teacher"] = devices.place(devices.stack_members([self._marked_teacher(self.read_teacher())]))
         state = self.step.start(self.stacked_settings, params, keys)
         self._underway.clear()
         return frozen, state._replace(tallies=devices.stack_members([self._first_tallies] * len(self.seeds)))
@@ -103,9 +104,10 @@ class OnlineLearner(ModelLearner):
         return forking.carry(self, parent)
 
     def shapes(self) -> tuple[Frozen, State]:
-        frozen, teacher = self.frozen_weights(self.weight_shapes), self.step.updater.teacher
-        state = self.step.state_shapes(self.settings[0])._replace(tallies=self._first_tallies)
-        return frozen | ({"teacher": teacher.shapes} if teacher else {}), state
+        weights, teacher = self.weight_shapes, self.step.updater.teacher
+        frozen = self.frozen_weights(weights)
+        state = self.step.state_shapes(self.settings[0], weights.params)._replace(tallies=self._first_tallies)
+        return frozen | ({"teacher": self._marked_teacher(teacher.shapes)} if teacher else {}), state
 
     def advance(
         self, frozen: Frozen, state: State, steps: int, members: Sequence[int]
@@ -181,6 +183,10 @@ class OnlineLearner(ModelLearner):
             tally = place.tallies and place.tallies[ahead if is_stale else 1]
             self._underway[steps] = Underway(self.collector.rollout(frozen, sampler, tally, members))
         return self._underway.get(steps)
+
+    def _marked_teacher(self, params: Params) -> Params:
+        teacher = self.step.updater.teacher
+        return self.marked(params) if teacher and isinstance(teacher.architecture, Architecture) else params
 
     @property
     def _first_tallies(self) -> tuple[Tally, Tally] | None:

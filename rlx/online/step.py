@@ -105,8 +105,8 @@ class Step:
             state = state._replace(reference=jax.tree.map(jnp.copy, params))
         return state._replace(past=off_policy.first_ring(params, self.updater.staleness))
 
-    def state_shapes(self, settings: Settings) -> State:
-        return jax.eval_shape(self._start, settings, self.updater.network.shapes, jax.random.PRNGKey(0))
+    def state_shapes(self, settings: Settings, params: Params) -> State:
+        return jax.eval_shape(self._start, settings, params, jax.random.PRNGKey(0))
 
     def _sample(
         self, settings: Settings, frozen: Frozen, state: State, prompts: Prompts, rounds_done: Any

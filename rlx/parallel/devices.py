@@ -129,15 +129,22 @@ def my_share(costs: jax.Array) -> jax.Array:
     return middles // jnp.maximum(-(-costs.sum() // axis_size()), 1) == jax.lax.axis_index(DEVICES)
 
 
+def largest_of_devices(value: jax.Array) -> jax.Array:
+    """Return the largest of the devices' counts or conditions."""
+    return jax.lax.pmax(value.astype(jnp.int32), DEVICES).astype(value.dtype)
+
+
 def sum_over_devices(tree: PyTree) -> PyTree:
-    """Add up a tree of float32 arrays over the devices."""
+    """Add up a tree of float32 arrays over the devices. The parts of a sharded gradient are such sums already."""
     if axis_size() == 1:
         return tree
+    tree, parts = shards.take_out(tree)
     # One collective for all the small leaves: one for each is many times slower between processes. Joining the large
     # ones too would copy them.
     flat, unflatten = ravel_pytree([x for x in jax.tree.leaves(tree) if x.size <= _SMALL_LEAF])
     small = iter(unflatten(jax.lax.psum(flat, DEVICES)))
-    return jax.tree.map(lambda x: next(small) if x.size <= _SMALL_LEAF else jax.lax.psum(x, DEVICES), tree)
+    sums = jax.tree.map(lambda x: next(small) if x.size <= _SMALL_LEAF else jax.lax.psum(x, DEVICES), tree)
+    return shards.put_back(sums, parts)
 
 
 def stack_members(members: Sequence[PyTree]) -> PyTree:
@@ -167,10 +174,14 @@ def member(tree: PyTree, index: int) -> PyTree:
     def join(x: Sharded) -> Sharded:
         if x.cut_from is None:
             return x
-        parts = multihost_utils.process_allgather(x.array, tiled=True) if jax.process_count() > 1 else x.array
-        return Sharded(shards.joined(parts, x.cut_from))
+        return x.replace(array=shards.joined(_from_every_process(x.array), x.cut_from, np), cut_from=None)
 
     return shards.map_sharded(join, jax.tree.map(lambda x: np.asarray(x)[index if len(x) > 1 else 0, ...], tree))
+
+
+def is_finite(tree: PyTree, index: int) -> bool:
+    """Tell whether all that this process holds of one member is finite."""
+    return all(np.isfinite(np.asarray(x)[index if len(x) > 1 else 0]).all() for x in jax.tree.leaves(tree))
 
 
 def place(tree: PyTree) -> PyTree:
@@ -181,8 +192,8 @@ def place(tree: PyTree) -> PyTree:
 
     if spreads(_members(tree)):
         return put(tree, jax.tree.map(lambda x: jax.NamedSharding(_spread_mesh(), _spread_spec(x)), tree))
-    local = jax.local_device_count()
-    wholes, parts = shards.take_out(_cut(tree, jax.process_index() * local + np.arange(local), np))
+    first = jax.process_index() * jax.local_device_count()
+    wholes, parts = shards.take_out(_cut(tree, slice(first, first + jax.local_device_count()), np))
     over = functools.partial(jax.NamedSharding, jax.sharding.Mesh(np.array(jax.local_devices()), DEVICES))
     return shards.put_back(put(wholes, over(jax.P())), put(parts, over(jax.P(None, DEVICES))))
 
@@ -221,9 +232,20 @@ def _cut(tree: PyTree, mine: Any, numpy: Any) -> PyTree:
     def cut(x: Sharded) -> Sharded:
         if x.cut_from is not None or jax.device_count() == 1:
             return x
-        return Sharded(shards.in_parts(x.array, jax.device_count(), numpy)[:, mine], x.array.shape[1:])
+        shape = x.array.shape[1 if x.axes is None else -x.axes :]
+        return x.replace(array=shards.in_parts(x.array, shape, jax.device_count(), numpy)[:, mine], cut_from=shape)
 
     return shards.map_sharded(cut, tree)
+
+
+def _from_every_process(parts: np.ndarray) -> np.ndarray:
+    """Join the processes' `[local devices, ..., part]`. They pass through the devices, so one layer goes at a time."""
+    if jax.process_count() == 1:
+        return parts
+    every = np.empty((jax.device_count(), *parts.shape[1:]), parts.dtype)
+    for at in np.ndindex(parts.shape[1:-1]):
+        every[:, *at] = multihost_utils.process_allgather(parts[:, *at], tiled=True)
+    return every
 
 
 def _spread_mesh() -> jax.sharding.Mesh:

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import jax
 
 from rlx.errors import RunFailed, UserError, first_line
+from rlx.parallel.shards import sharded_nodes
 
 IN_TRAINING = (
-    "These save memory and keep the results: more --microbatches, --gradient-checkpointing, and in a sweep "
-    "--runs-per-batch 1. These change the run: --lora-rank 16, no KL term or critic, and a lower --max-new-tokens, "
-    "--max-prompt-tokens, --group-size, --prompts-per-step or --eval-samples"
+    "These save memory and keep the results: more --microbatches, --gradient-checkpointing, --shard-weights on "
+    "several devices, and in a sweep --runs-per-batch 1. These change the run: --lora-rank 16, no KL term or critic, "
+    "and a lower --max-new-tokens, --max-prompt-tokens, --group-size, --prompts-per-step or --eval-samples"
 )
 IN_EXPORT = "An export holds the model twice: use a machine with more memory, or --adapter"
 IN_SAMPLING = "Lower --max-new-tokens, or for an evaluation --samples or --max-prompt-tokens"
@@ -26,11 +27,6 @@ class MemoryNeeds(NamedTuple):
     gradients: int = 0
     activations: int = 0
     sampling: int = 0
-    sharded: int = 0  # The part of `weights` that the devices of a lone run share out.
-
-    def over(self, devices: int) -> "MemoryNeeds":
-        """Return the needs of a run that has that many devices to itself."""
-        return self._replace(weights=self.weights - self.sharded + self.sharded // devices, sharded=0)
 
     @property
     def peak(self) -> int:
@@ -39,6 +35,12 @@ class MemoryNeeds(NamedTuple):
 
 def tree_bytes(shapes: Any) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
+
+
+def device_bytes(shapes: Any, devices: int) -> int:
+    """Count what each of that many devices holds of a tree."""
+    shared_out = tree_bytes(sharded_nodes(shapes))
+    return tree_bytes(shapes) - shared_out + shared_out // devices
 
 
 def in_gib(size: int) -> str:

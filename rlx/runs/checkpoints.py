@@ -22,6 +22,7 @@ from etils import epath
 from rlx.errors import RunFailed, UserError, explaining, first_line
 from rlx.io import storage
 from rlx.parallel.devices import PyTree
+from rlx.parallel.shards import plain_weights
 from rlx.runs.folder import CHECKPOINTS, METRICS, ROLLOUTS, SAMPLES, RunFolder
 
 FROZEN = "frozen"
@@ -200,7 +201,8 @@ def _on_disk(path: epath.Path) -> Iterator[epath.Path]:
 
 def by_path(tree: PyTree) -> dict[str, Any]:
     """Flatten a tree to names such as `params.embed.embedding`, so that the format depends on no Python class."""
-    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in jax.tree.leaves_with_path(tree)}
+    leaves = jax.tree.leaves_with_path(plain_weights(tree))
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
 
 
 @functools.cache

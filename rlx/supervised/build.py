@@ -10,6 +10,7 @@ import numpy as np
 from rlx.generation.decoding import Decoding
 from rlx.io.console import printable
 from rlx.models.network import Network, Weights
+from rlx.parallel.memory import MemoryNeeds
 from rlx.rollout.evaluation import build_evaluator
 from rlx.rollout.problem import ModelInputs, Problem
 from rlx.runs.saved import find_run
@@ -25,7 +26,7 @@ from rlx.supervised.warm_start import build_warm_start, first_weights
 from rlx.training.learner import Report
 from rlx.training.memory import BatchShape, training_needs
 from rlx.training.method import Method, Setup, tree_layout
-from rlx.training.options import with_batch_defaults, with_model_defaults
+from rlx.training.options import with_batch_defaults, with_model_defaults, with_sharding
 
 _SAMPLES = {True: 8, False: 2}  # Of each held-out prompt, for a built-in model and for a pretrained one.
 
@@ -43,7 +44,6 @@ def build_supervised(options: FitOptions, objective: Objective, inputs: ModelInp
     options = with_batch_defaults(options, model, shape)
 
     network = options.network(model)
-    warm_start = build_warm_start(options, build_demonstrations(problem, shared) if problem else sets.train, inputs)
     fitter = shared.once(Fitter, network, options.microbatches)
 
     def initial_weights(report: Report) -> Weights:
@@ -65,8 +65,14 @@ def build_supervised(options: FitOptions, objective: Objective, inputs: ModelInp
         rows_per_step=options.prompts_per_step,
         sampler=shared.once(_evaluator, network, problem) if problem and not objective.scores_text else None,
     )
-    program = (fitter, learner.held_out, learner.sampler, tree_layout(learner.settings))
-    memory = functools.partial(training_needs, learner, network, shape, options.microbatches)
+
+    def memory(learner: FitLearner, count: int) -> MemoryNeeds:
+        return training_needs(learner, network, shape, options.microbatches, count)
+
+    learner = with_sharding(learner, options, model, memory)
+    demonstrations = build_demonstrations(problem, shared) if problem else sets.train
+    warm_start = build_warm_start(options, demonstrations, inputs, learner.shards_weights)
+    program = (fitter, learner.held_out, learner.sampler, learner.shards_weights, tree_layout(learner.settings))
     return Setup(learner, options, sets.data, program, memory, functools.partial(_preview, sets, options), sets.record)
 
 

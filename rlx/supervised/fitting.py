@@ -10,6 +10,7 @@ import numpy as np
 
 from rlx.models.network import Network, Params, Weights
 from rlx.parallel import devices
+from rlx.parallel.shards import plain_weights
 from rlx.supervised.batches import Batch, Examples, step_batch
 from rlx.supervised.objective import Objective, Outputs
 from rlx.training.optimizer import Optimizer
@@ -62,7 +63,7 @@ class Fitter:
             state, metrics = self.update(settings, base, state, devices.stack_members([batch]), None)
             _, batch = step_batch(examples, rows, seed, step)  # While the device works.
             on_step(step, np.asarray(metrics["loss"]).item())
-        return devices.member(state.params, 0)
+        return plain_weights(devices.member(state.params, 0))
 
     def _outputs(self, objective: Objective, base: Params | None, params: Params, batch: Batch) -> Outputs:
         return objective.outputs(self.network.over(base), params, batch, self.microbatches)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from rlx.generation.decoding import Decoding
-from rlx.models.network import Params, Weights
+from rlx.models.network import Params, Weights, mark_sharded
 from rlx.parallel import devices
 from rlx.rewards.keywords import TrainerState
 from rlx.runs.record import Evaluation
@@ -30,6 +30,7 @@ class ModelLearner:
     seeds: Sequence[int]
     settings: Sequence[Any]
     first_weights: Sequence[Callable[[Report], Weights]]
+    shards_weights: bool = dataclasses.field(default=False, kw_only=True)
     by_member: ClassVar[tuple[str, ...]] = ("seeds", "settings", "first_weights")
 
     @property
@@ -41,6 +42,10 @@ class ModelLearner:
         """The members' settings as one tree on the devices, with a member axis."""
         return devices.place(devices.stack_members(self.settings))
 
+    def marked(self, weights: Any) -> Any:
+        """Mark the weights that the devices share out. All that is made from them follows, such as a critic."""
+        return mark_sharded(weights) if self.shards_weights else weights
+
     def frozen_weights(self, first: Weights) -> Frozen:
         """Choose the weights that never change. With LoRA the reference is the first adapter, over the same base."""
         reference = {"reference": first.params} if self.has_fixed_reference else {}
@@ -48,6 +53,7 @@ class ModelLearner:
 
     def place_weights(self, each: Iterator[Weights]) -> tuple[Frozen, Params]:
         """Put the members' first weights on the devices, as those that are frozen and those that are trained."""
+        each = map(self.marked, each)
         first = [next(each)]
         first += (devices.share_equal_leaves(weights, first[0]) for weights in each)
         frozen = devices.place(devices.stack_or_share([self.frozen_weights(weights) for weights in first]))
@@ -91,7 +97,7 @@ class FitLearner(ModelLearner):
 
     @property
     def weight_shapes(self) -> Weights:
-        return self.fitter.network.weight_shapes
+        return self.marked(self.fitter.network.weight_shapes)
 
     def init(self, report: Report) -> tuple[Frozen, FitState]:
         frozen, params = self.place_weights(self._with_head(make(report)) for make in self.first_weights)
@@ -113,7 +119,8 @@ class FitLearner(ModelLearner):
             parts = parent.read({name: x for name, x in shapes.items() if name not in fresh})
             first = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), memory) | {"frozen.reference": parts["params"]}
             if "optimizer" in fresh:
-                first["optimizer"] = jax.device_get(self.settings[0].optimizer.init(parts["params"]))
+                placed = devices.place(devices.stack_members([parts["params"]]))
+                first["optimizer"] = devices.member(self.fitter.start(self.stacked_settings, placed).optimizer, 0)
             return from_parts(first | parts, *like)
 
         notes = {"optimizer": NEW_OPTIMIZER, "frozen.reference": NEW_REFERENCE.format(step=parent.step)}

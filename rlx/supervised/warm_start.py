@@ -8,7 +8,7 @@ from typing import Any
 import optax
 
 from rlx.errors import Diverged
-from rlx.models.network import Network, Params, Weights
+from rlx.models.network import Network, Params, Weights, mark_sharded
 from rlx.models.source import ModelSource
 from rlx.rollout.problem import ModelInputs
 from rlx.supervised.batches import Examples
@@ -31,6 +31,7 @@ class WarmStart:
     examples: Examples
     steps: int
     lr: float
+    shards_weights: bool = False
 
     def run(self, weights: Weights, seed: int, report: Report) -> Params:
         """Train one seed at a time, even in a sweep: over this many steps, any other rounding gives other weights."""
@@ -40,13 +41,14 @@ class WarmStart:
                 raise Diverged(f"the loss is not finite at warm-start step {step}: lower --warm-start-lr")
             report("warm start", step, self.steps, {"loss": loss})
 
+        weights = mark_sharded(weights) if self.shards_weights else weights
         return self.fitter.fit_alone(self._settings, weights, self.examples, BATCH_ROWS, seed, self.steps, watch)
 
     @functools.cached_property
     def _settings(self) -> FitSettings:
         schedule = optax.warmup_cosine_decay_schedule(0, self.lr, self.steps // 20, self.steps)
-        adam = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule, b2=0.99))
-        return FitSettings(SFT(), Optimizer(None, None, None, None, None, "constant", custom=adam))
+        adam = optax.adam(schedule, b2=0.99)  # It goes element by element, and so suits sharded weights.
+        return FitSettings(SFT(), Optimizer(None, None, None, None, 1.0, "constant", custom=adam))
 
 
 def first_weights(
@@ -59,7 +61,7 @@ def first_weights(
     return Weights(network.init(seed), params) if network.lora else Weights(params)
 
 
-def build_warm_start(options: ModelOptions, examples: Any, inputs: ModelInputs) -> WarmStart | None:
+def build_warm_start(options: ModelOptions, examples: Any, inputs: ModelInputs, shards: bool) -> WarmStart | None:
     if not options.warm_start_steps:
         return None
     # An adapter needs a model to adapt, so random weights are first trained whole.
@@ -71,4 +73,4 @@ def build_warm_start(options: ModelOptions, examples: Any, inputs: ModelInputs) 
     if isinstance(examples, Demonstrations) and (share := examples.share_cut_short(BATCH_ROWS)):
         or_turn = " or --max-turn-tokens" if examples.dialogue else ""
         inputs.display.warn(f"about {share:.0%} of the demonstrations are longer than --max-new-tokens{or_turn}")
-    return inputs.shared.once(WarmStart, fitter, examples, options.warm_start_steps, options.warm_start_lr)
+    return inputs.shared.once(WarmStart, fitter, examples, options.warm_start_steps, options.warm_start_lr, shards)

@@ -83,7 +83,8 @@ def plan_batches(jobs: Sequence[Job], runs_per_batch: int | None) -> list[list[R
         by_program.setdefault((job.setup.program, job.saved_step is None and not job.fork), []).append(job)
     programs = []
     for alike in by_program.values():
-        size = _batch_size(len(alike), _runs_per_device(alike[0]), runs_per_batch)
+        # Runs side by side would each be whole on a device.
+        size = 1 if alike[0].is_sharded else _batch_size(len(alike), _runs_per_device(alike[0]), runs_per_batch)
         # Runs of one length end together.
         alike.sort(key=lambda job: job.setup.config["steps"] - (job.saved_step or 0))
         programs.append([RunBatch(alike[at : at + size], size) for at in range(0, len(alike), size)])
@@ -145,6 +146,6 @@ def _batch_size(runs: int, per_device: int, runs_per_batch: int | None) -> int:
 
 
 def _runs_per_device(job: Job) -> int:
-    per_device = 2 * devices.activation_budget() // job.setup.memory().peak
+    per_device = 2 * devices.activation_budget() // job.setup.memory(job.setup.learner, 1).peak
     limit = _MAX_RUNS_PER_CPU_DEVICE if job.model else _MAX_CONTROL_RUNS_PER_CPU_DEVICE
     return min(per_device, limit) if jax.default_backend() == "cpu" else per_device

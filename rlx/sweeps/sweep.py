@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from etils import epath
 
 from rlx.api import jobs, resuming
+from rlx.api.memory import warn_of_memory
 from rlx.api.setup import find_method
-from rlx.api.train import unused_path, warn_of_memory
+from rlx.api.train import unused_path
 from rlx.config.schema import flag, with_defaults
 from rlx.data.formats.memory import holding_rows
 from rlx.errors import RunFailed, UserError, explaining, suggestion
@@ -161,7 +162,7 @@ class Stage:
                 request = slurm.Request(point.algorithm, point.options | {"seed": seed}, str(folder.path / name))
                 with explaining(name, UserError):
                     job = request.prepare(display, shared)
-                warn_of_memory(job.setup, display, how.runs_per_batch or 1)
+                warn_of_memory(job, display, how.runs_per_batch or 1)
                 self.jobs.append(job)
                 self._requests[job.folder.path] = request
                 algorithm, steps = job.setup.config["algorithm"], job.setup.config["steps"]

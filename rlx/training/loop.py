@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
 from rlx.errors import Interrupted, UserError
 from rlx.io.console import Display
@@ -160,7 +159,7 @@ class Loop:
         """Return the members whose state is finite, and end the rest. No loss has yet checked the last update."""
         finite = []
         for index in indices:
-            if all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(devices.member(self._state, index))):
+            if all(hosts.exchange(devices.is_finite(self._state, index))):
                 finite.append(index)
             else:
                 self._members[index].diverge("the weights are not finite")

@@ -1,4 +1,4 @@
-"""Fit a training pass into memory, by cutting it into blocks and by recomputing layers."""
+"""Fit a training pass into memory, by cutting it into blocks, recomputing layers and sharding the weights."""
 
 import dataclasses
 import math
@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import jax
 
 from rlx.models.architecture import Architecture
-from rlx.models.network import Network
+from rlx.models.logprobs import LOGITS_PER_CHUNK
+from rlx.models.network import Network, Weights
 from rlx.models.packing import block_rows, block_tokens
 from rlx.parallel import devices
-from rlx.parallel.memory import MemoryNeeds, tree_bytes
+from rlx.parallel.memory import MemoryNeeds, device_bytes, tree_bytes
 from rlx.parallel.shards import sharded_nodes
 
 # A pass pays for whole blocks, so they are as small as they can be while their matrix products stay efficient.
@@ -42,12 +43,28 @@ def plan_pass(network: Network, shape: BatchShape, recomputes: bool | None = Non
     return network, microbatches_to_fit(network, shape)
 
 
-def training_needs(learner: Any, network: Network, shape: BatchShape, microbatches: int) -> MemoryNeeds:
-    """Estimate a learner's state, its gradients, and what the backward pass keeps of one block."""
-    state, rows = learner.shapes(), block_rows(shape.device_rows, shape.group_size, microbatches)
-    gradients = 2 * tree_bytes(network.shapes)  # The sum so far, and a block's.
-    activations = _activation_bytes(network, _block_tokens(network, shape, rows))
-    return MemoryNeeds(tree_bytes(state), gradients, activations, sharded=tree_bytes(sharded_nodes(state)))
+def training_needs(learner: Any, network: Network, shape: BatchShape, microbatches: int, count: int) -> MemoryNeeds:
+    """Estimate what each of `count` devices holds of a learner's state, its gradients and one block's activations."""
+    weights, all_rows = learner.weight_shapes, shape.groups * shape.group_size
+    rows = min(block_rows(shape.device_rows, shape.group_size, microbatches), math.ceil(all_rows / count))
+    tokens = _block_tokens(network, shape, rows)
+    is_summed = rows < all_rows  # Over blocks or devices, beside one block's gradient.
+    gradients = (1 + is_summed) * device_bytes(weights.params, count) + _gathered_bytes(weights.params, count)
+    logits = 3 * 4 * min(tokens * network.architecture.vocab_size, LOGITS_PER_CHUNK)
+    activations = _activation_bytes(network, tokens) + logits + working_bytes(network, weights, count)
+    return MemoryNeeds(device_bytes(learner.shapes(), count), gradients, activations)
+
+
+def working_bytes(network: Network, weights: Weights, count: int) -> int:
+    """Estimate the copies of weights that a pass makes: in the compute dtype, and gathered from the other devices."""
+    model = weights.base or weights.params
+    return (0 if network.dtype == "float32" else device_bytes(model, count) // 2) + _gathered_bytes(model, count)
+
+
+def _gathered_bytes(params: Any, count: int) -> int:
+    """Count the embeddings and two layers, which is as much as is whole at one time."""
+    nodes = sharded_nodes(params) if count > 1 else []
+    return sum(tree_bytes(x) if x.axes == x.array.ndim else 2 * tree_bytes(x) // len(x.array) for x in nodes)
 
 
 def microbatches_to_fit(network: Network, shape: BatchShape) -> int:

@@ -86,7 +86,7 @@ class Setup:
     options: Any  # The method's, with every default filled in.
     data: dict[str, Any]  # What summary.json says of the data.
     program: Hashable  # Runs in which this is equal can be members of one compiled step.
-    memory: Callable[[], MemoryNeeds]
+    memory: Callable[[Any, int], MemoryNeeds]  # Of such a learner, on each of that many devices.
     preview: Callable[[], Iterable[Any]]  # The texts and tables of a dry run.
     record: PromptRecord | None = None
     config: dict[str, Any] = dataclasses.field(default_factory=dict)  # Every option, as config.yaml holds it.

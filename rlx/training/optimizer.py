@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 
-from rlx.parallel.devices import PyTree
+from rlx.parallel import shards
+from rlx.parallel.devices import PyTree, sum_over_devices
 from rlx.parallel.shards import Sharded, is_sharded
 
 _DECAYS, _EPSILON = (0.9, 0.999), 1e-8
@@ -43,7 +44,7 @@ class Optimizer(struct.PyTreeNode):
     def init(self, params: PyTree) -> PyTree:
         if self.custom is not None:
             return self.custom.init(params)
-        return Moments(jnp.int32(0), *(jax.tree.map(lambda x: Sharded(jnp.zeros_like(x)), params) for _ in range(2)))
+        return Moments(jnp.int32(0), *(jax.tree.map(_first_moment, params, is_leaf=is_sharded) for _ in range(2)))
 
     def apply(
         self, gradients: PyTree, state: PyTree, params: PyTree, step: jax.Array, scale: Any = 1.0
@@ -59,14 +60,22 @@ class Optimizer(struct.PyTreeNode):
         return optax.apply_updates(params, optax.tree.scale(scale, updates)), state, metrics
 
 
+def _first_moment(weight: Any) -> Sharded:
+    """Make zeros that are cut as the weight is, if it is sharded."""
+    if is_sharded(weight):
+        return Sharded(jnp.zeros_like(weight.array), weight.cut_from, weight.axes)
+    return Sharded(jnp.zeros_like(weight))
+
+
 def _norm(gradients: PyTree) -> jax.Array:
     """Compute the global norm. Before JAX 0.12, a CPU is three times as fast if it sums over the first axis first."""
     sums = jax.tree.map(lambda x: jnp.square(jnp.atleast_1d(x)).sum(0), gradients)
-    return jnp.sqrt(optax.tree.sum(jax.lax.optimization_barrier(sums)))
+    wholes, parts = shards.take_out(jax.lax.optimization_barrier(sums))
+    return jnp.sqrt(optax.tree.sum(wholes) + (sum_over_devices(optax.tree.sum(parts)) if parts else 0))
 
 
 def _adamw(gradients: PyTree, moments: Moments, params: PyTree, rate: Any, weight_decay: Any) -> tuple[PyTree, Moments]:
-    """Take a step of optax's AdamW on this device's part of the weights, and gather the parts."""
+    """Take a step of optax's AdamW on this device's part of the weights, and gather those that are not sharded."""
 
     def each(function: Any, *trees: PyTree) -> PyTree:
         return jax.tree.map(function, moments.mean, *trees, is_leaf=is_sharded)
@@ -81,9 +90,13 @@ def _adamw(gradients: PyTree, moments: Moments, params: PyTree, rate: Any, weigh
     unbiased = (optax.tree.bias_correction(x, decay, count) for x, decay in zip((mean, square), _DECAYS, strict=True))
     direction = jax.tree.map(lambda mean, square: mean / (jnp.sqrt(square) + _EPSILON), *unbiased)
 
-    is_decayed = jax.tree.map_with_path(lambda path, _: path[-1].key not in _NOT_DECAYED, params)
+    is_decayed = jax.tree.map_with_path(lambda path, _: path[-1].key not in _NOT_DECAYED, shards.plain_weights(params))
     rest = optax.chain(optax.add_decayed_weights(weight_decay, is_decayed), optax.scale_by_learning_rate(rate))
     mine = each(Sharded.local_part, params)
     moved = optax.apply_updates(mine, rest.update(direction, rest.init(mine), mine)[0])
     mean, square = (each(lambda old, new: old.replace(array=new), tree) for tree in (mean, square))
-    return each(Sharded.gather, moved), Moments(count, mean, square)
+    return each(_as_weight, params, moved), Moments(count, mean, square)
+
+
+def _as_weight(moment: Sharded, old: Any, part: jax.Array) -> Any:
+    return old.replace(array=part) if is_sharded(old) else moment.gather(part)

@@ -1,6 +1,7 @@
 """The options of every method that trains a language model, with the defaults and checks that they share."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 import optax
@@ -10,9 +11,12 @@ from rlx.config.schema import DERIVED, MAY_CHANGE, Count, Follows, Size, Text, f
 from rlx.data.sources import HeldOutOptions, refuse_data_options
 from rlx.errors import UserError
 from rlx.generation.options import FormatOptions
+from rlx.models.architecture import Architecture
 from rlx.models.lora import LoraOptions
 from rlx.models.network import Network
 from rlx.models.source import ModelSource
+from rlx.parallel import devices
+from rlx.parallel.memory import MemoryNeeds
 from rlx.training.memory import BatchShape, plan_pass
 from rlx.training.method import Inputs, RunOptions
 from rlx.training.optimizer import Optimizer
@@ -69,6 +73,9 @@ class ModelOptions(RunOptions, HeldOutOptions, FormatOptions, LoraOptions):
     Default: enough to fit in memory."""
     gradient_checkpointing: Annotated[bool, Follows("task options", "model"), MAY_CHANGE] = DERIVED
     """Recompute each layer in the backward pass. This changes only memory and speed. Default: if needed to fit."""
+    shard_weights: Annotated[bool | None, MAY_CHANGE] = None
+    """Let each device hold only its part of the weights, and gather a layer as it is used. This changes only memory
+    and speed. Default: if needed to fit."""
 
     def network(self, model: ModelSource) -> Network:
         return Network(model.architecture, self.dtype, self.gradient_checkpointing, self.lora)
@@ -105,6 +112,27 @@ def with_batch_defaults(options: SomeModelOptions, model: ModelSource, shape: Ba
     return with_defaults(options, gradient_checkpointing=recomputes, microbatches=microbatches, schedule_steps=end)
 
 
+def why_not_sharded(options: ModelOptions, model: ModelSource) -> str | None:
+    """Say why this run's weights cannot be sharded, if they cannot."""
+    if not isinstance(model.architecture, Architecture):
+        return str(model.architecture.refusal("--shard-weights", "port it as a family"))
+    if options.optimizer is not None and not options.lora_rank:
+        return "--shard-weights needs AdamW or --lora-rank: an --optimizer of your own may need whole matrices"
+    return None
+
+
+def with_sharding(
+    learner: Any, options: ModelOptions, model: ModelSource, memory: Callable[[Any, int], MemoryNeeds]
+) -> Any:
+    """Shard the learner's weights if the user asks for that, or by default where that is needed to fit."""
+    reason, count = why_not_sharded(options, model), devices.count()
+    if options.shard_weights and reason:
+        raise UserError(reason)
+    may_choose = options.shard_weights is None and count > 1 and not reason
+    is_wanted = options.shard_weights or (may_choose and memory(learner, count).peak > devices.memory_bytes())
+    return dataclasses.replace(learner, shards_weights=bool(is_wanted) and count > 1)
+
+
 def check_model_options(options: ModelOptions, inputs: Inputs) -> None:
     """Refuse options that contradict each other, and warn of those that do nothing."""
     display = inputs.display
@@ -112,6 +140,8 @@ def check_model_options(options: ModelOptions, inputs: Inputs) -> None:
         raise UserError(f"{flag(unused[0])} sets AdamW, which --optimizer replaces: set it on your optimizer")
     if options.lora_alpha and not options.lora_rank:
         display.warn("--lora-alpha does nothing without --lora-rank")
+    if options.shard_weights and devices.count() == 1:
+        display.warn("--shard-weights does nothing on one device")
     refuse_data_options(dict(options))
     if options.warm_start_lr and not options.warm_start_steps:
         display.warn("--warm-start-lr does nothing without --warm-start-steps")

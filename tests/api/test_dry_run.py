@@ -51,6 +51,16 @@ def test_the_estimate_shares_the_moments_among_the_devices(capsys, monkeypatch):
     assert f"weights {(1 + 2 / 4) * 4 * 6_885_888 / 2**30:.2f} GiB" in capsys.readouterr().out
 
 
+def test_a_dry_run_says_how_many_devices_would_do(capsys, monkeypatch):
+    """0.44 billion weights are 1.6 GiB. With two moments, a reference and two gradients they are six times that."""
+    monkeypatch.setattr("rlx.parallel.devices.memory_bytes", lambda: 4 * 2**30)
+    options = {"layers": 32, "width": 1024, "heads": 8, "gradient_checkpointing": True, "eval_prompts": 4}
+    rlx.train("grpo", **options, difficulty=3, task="grid", dry_run=True)
+    shown = capsys.readouterr()
+    assert "With sharded weights, 4 such devices would do." in shown.out
+    assert "4 such devices would do" in " ".join(shown.err.split())
+
+
 def test_a_run_that_will_not_fit_is_warned(capsys):
     rlx.train("grpo", difficulty=3, prompts_per_step=10**9, dry_run=True)
     assert re.search(r"warning: training needs about .* --lora-rank", capsys.readouterr().err)

@@ -282,4 +282,4 @@ def test_every_option_is_tested():
     of_episodes = {*EpisodeOptions.model_fields, *ToolOptions.model_fields, "chat_template_kwargs"}
     elsewhere = {*of_rewards, *of_episodes, *RefitOptions.model_fields, "lora_alpha"}  # With what they belong to.
     elsewhere |= {*OffPolicyOptions.model_fields, *RolloutLogOptions.model_fields, "curriculum", "teacher"}
-    assert options == here | elsewhere | {"checkpoint", "fork"}
+    assert options == here | elsewhere | {"checkpoint", "fork", "shard_weights"}

@@ -53,13 +53,13 @@ def test_two_processes_train_one_run_and_resume_after_one_is_killed(rlx_command,
     Path("reward.py").write_text(REWARD)
     command = ["train", "grpo", *SMALL, "--warm-start-steps", 3, "--checkpoint-every", 2, "--resume"]
 
-    def start_both(steps):
+    def start_both(steps, *more):
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             address = f"127.0.0.1:{probe.getsockname()[1]}"
         flags = [*command, "--steps", steps, "--out", "two", "--coordinator", address, "--process-count", 2]
         environment = {"JAX_PLATFORMS": "cpu", "JAX_COORDINATOR_BIND_ADDRESS": address}
-        return [rlx_process(*flags, "--process-index", index, **environment) for index in (0, 1)]
+        return [rlx_process(*flags, *more, "--process-index", index, **environment) for index in (0, 1)]
 
     def summary():
         return json.loads(Path("two/summary.json").read_text())
@@ -71,7 +71,7 @@ def test_two_processes_train_one_run_and_resume_after_one_is_killed(rlx_command,
     assert set(Path("callers").read_text().split()) == {str(writer.pid)}
 
     steps = summary()["steps"] + 3
-    writer, other = start_both(10**6)
+    writer, other = start_both(10**6, "--shard-weights")
     wait_for(tmp_path / f"two/checkpoints/{steps + 1}", writer, other)
     other.send_signal(signal.SIGTERM)
     assert [writer.wait(200), other.wait(200)] == [128 + signal.SIGTERM] * 2

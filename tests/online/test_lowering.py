@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo
 
+from experiments import bench_memory
 from rlx.api import jobs
 from rlx.io.console import Display
 from rlx.models import fused_attention
 from rlx.runs.folder import RunFolder
 from rlx.training.method import Shared
+from tests.simulated import on_devices
 
 pytestmark = pytest.mark.slow
 
@@ -73,6 +75,29 @@ def test_a_bfloat16_step_lowers(platform, algorithm, members, layers, monkeypatc
     of_bfloat16 = [x.params["precision"] for x in products if any(y.aval.dtype == jnp.bfloat16 for y in x.invars)]
     assert bool(of_bfloat16) == (platform == "tpu")
     assert not any("HIGHEST" in str(precision) for precision in of_bfloat16)
+
+
+def lowered_8b(platform):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        pretend(platform, monkeypatch)
+        monkeypatch.setattr("rlx.parallel.devices.memory_bytes", lambda: 80 * 2**30)
+        learner = bench_memory.abstract_run("8b").learner
+        programs = bench_memory.step_programs(learner)
+        texts = {name: lowered(program, platform, *arguments) for name, (program, arguments) in programs.items()}
+    return learner.step.updater.network.size, texts
+
+
+@pytest.mark.parametrize("platform", KERNELS)
+def test_a_step_of_8b_weights_and_2048_new_tokens_lowers_for_8_devices_which_choose_to_shard(platform):
+    size, texts = on_devices(8, lowered_8b, platform)
+    assert size == 8_030_261_248  # As on Llama 3 8B's model card.
+    assert KERNELS[platform] <= custom_calls(texts["update"])
+    assert "reduce_scatter" in texts["update"]
+    for text in texts.values():
+        assert "mhlo.num_partitions = 8" in text
+        # One layer's fused gate and up matrices are gathered in bfloat16, and the stack of them is never whole.
+        assert re.search(rf"all_gather.*-> tensor<8x(1x)?{4096 * 2 * 14_336 // 8}xbf16>", text)
+        assert not re.search(r"tensor<(1x)?32x4096x28672x", text)
 
 
 def test_cudnn_lowers_for_members_that_share_their_lengths(monkeypatch):

@@ -8,7 +8,9 @@ import functools
 import pytest
 
 from rlx import recipes
+from rlx.models.network import mark_sharded
 from rlx.parallel import devices
+from rlx.parallel.shards import plain_weights
 from tests import dense, dense_online
 from tests.generation import test_engine
 from tests.online.test_against_dense import WITH_A_QUANTILE
@@ -30,11 +32,22 @@ RUNS = {
     3: {"dr-grpo": (2, 1), "reward-model": (1, 2), "generate": (2, None)},
     4: {"dr-grpo": (1, 4), "ppo": (1, 1), "dpo": (2, 1)},
 }
+# Each device's loops would end at another time, and they must all gather the same layers.
+SHARDED_RUNS = {
+    2: {"generate on a GPU": (1, None)},
+    3: {"generate in stages": (2, None), "reward-model": (1, 2)},
+    4: {"ppo": (1, 1), "dr-grpo": (1, 4)},
+}
+SCHEDULES = {
+    "generate": {},
+    "generate on a GPU": {"backend": "gpu"},
+    "generate in stages": {"rows": (32, 7, 3), "first_room": 40},
+}
 
 
 def found(name, members, microbatches):
-    if name == "generate":
-        return test_engine.side_by_side(members)
+    if name in SCHEDULES:
+        return test_engine.side_by_side(members, **SCHEDULES[name])
     if name not in RECIPES:
         return test_objectives.found(name, microbatches, members)
     cases = [dense_online.case_of(NETWORKS[name], RECIPES[name], seed) for seed in range(members)]
@@ -43,7 +56,7 @@ def found(name, members, microbatches):
 
 @functools.cache
 def expected(name, members):
-    if name == "generate":
+    if name in SCHEDULES:
         return test_engine.alone(members)
     if name not in RECIPES:
         return test_objectives.expected(name, members)
@@ -53,10 +66,15 @@ def expected(name, members):
 
 
 def all_found():
-    return {name: found(name, *sizes) for name, sizes in RUNS[devices.count()].items()}
+    whole = {name: found(name, *sizes) for name, sizes in RUNS[devices.count()].items()}
+    stack, member = devices.stack_members, devices.member
+    devices.stack_members = lambda members: devices.place(stack([mark_sharded(each) for each in members]))
+    devices.member = lambda tree, index: plain_weights(member(tree, index))
+    return whole, {name: found(name, *sizes) for name, sizes in SHARDED_RUNS[devices.count()].items()}
 
 
 @pytest.mark.parametrize("count", RUNS)
 def test_devices_change_no_result(count):
-    wanted = {name: expected(name, members) for name, (members, _) in RUNS[count].items()}
+    both = (RUNS[count], SHARDED_RUNS[count])
+    wanted = tuple({name: expected(name, members) for name, (members, _) in runs.items()} for runs in both)
     dense.assert_close(on_devices(count, all_found), wanted, 5e-4)

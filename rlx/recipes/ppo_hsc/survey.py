@@ -13,6 +13,7 @@ from rlx.online.step import Pool, Step
 from rlx.online.update import State
 from rlx.parallel import devices
 from rlx.parallel.overlap import Underway
+from rlx.parallel.shards import plain_weights
 from rlx.supervised.learner import Frozen
 from rlx.training.learner import Report
 
@@ -32,7 +33,7 @@ def fill_libraries(survey: Survey, learner: OnlineLearner, frozen: Frozen, state
     for index, settings in enumerate(learner.settings):
         own_frozen, own_state = devices.member((frozen, state), index)
         # A new adapter's A differs with the seed, and changes nothing while its B is 0.
-        weights = jax.tree.leaves_with_path((own_state.params, own_frozen.get("base")))
+        weights = jax.tree.leaves_with_path(plain_weights((own_state.params, own_frozen.get("base"))))
         model = [x for path, x in weights if path[-1].key != "lora_a"]
         how = (settings.decoding, settings.recipe.advantages, learner.prompts_per_step)
         key = _digest((model, how)), jax.tree.structure(how)
