@@ -89,6 +89,7 @@ nav:
       - docs/plots.md
       - docs/tracking.md
       - docs/scaling.md
+      - docs/memory.md
       - docs/sharing.md
   - Results:
       - docs/figures.md

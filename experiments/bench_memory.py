@@ -51,9 +51,8 @@ def step_programs(learner: Any) -> dict[str, tuple[Callable[..., Any], tuple[Any
     whole = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), learner.shapes())
     step, settings = learner.step, devices.stack_members(learner.settings)
     wholes, parts = shards.take_out(jax.eval_shape(devices.compile_step(lambda tree: tree), whole))
-    by_device = jax.NamedSharding(
-        jax.sharding.Mesh(np.array(jax.devices()), shards.DEVICES), jax.P(None, shards.DEVICES)
-    )
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), shards.DEVICES)
+    by_device = jax.NamedSharding(mesh, jax.P(None, shards.DEVICES))
     frozen, state = shards.put_back(wholes, [x.update(sharding=by_device) for x in parts])
     ids = np.arange(learner.prompts_per_step)[None]
     prompts: Prompts = learner.prompts.encode(ids)

@@ -47,9 +47,9 @@ class Policy:
 
     @functools.cached_property
     def is_sharded(self) -> bool:
-        """Whether the devices share out the weights, because one could not hold them beside the sampler's copy."""
+        """Whether the devices share out the weights, because one could not hold them beside a sampler's needs."""
         architecture = self.source.architecture
-        is_large = 2 * tree_bytes(Network(architecture).shapes) > devices.memory_bytes()
+        is_large = 3 * tree_bytes(Network(architecture).shapes) > devices.memory_bytes()
         return is_large and devices.count() > 1 and isinstance(architecture, Architecture)
 
     @property
