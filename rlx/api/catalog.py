@@ -28,6 +28,7 @@ from rlx.tasks.builtin.route import route
 from rlx.tasks.builtin.sort import sort
 from rlx.tasks.builtin.track import track
 from rlx.tasks.builtin.tune import tune
+from rlx.tasks.builtin.walk import walk
 from rlx.tasks.load import checked_task, task_without_data
 from rlx.tasks.reasoning_gym import task as reasoning_gym
 from rlx.tasks.task import Task
@@ -37,7 +38,7 @@ OBJECTIVES: dict[str, type[Objective]] = {"sft": SFT, "dpo": DPO, "reward-model"
 ALGORITHMS: dict[str, Callable[..., Any]] = {**RECIPES, **OBJECTIVES, **control.ALGORITHMS}
 TASKS: dict[str, Callable[..., Task]] = {"track": track, "grid": grid, "countdown": countdown, "sort": sort}
 TASKS |= {"route": route, "brackets": brackets, "key-door": key_door, "calculator": calculator, "tune": tune}
-TASKS |= {"lookup": lookup}
+TASKS |= {"lookup": lookup, "walk": walk}
 DEFAULT_TASK = "track"
 # For algorithms whose point the default task cannot show. In a sweep of several, the first here decides.
 OWN_TASKS = dict(reversed(DEFAULT_TASKS.items())) | {name: "tune" for name, x in OBJECTIVES.items() if x.compares}

@@ -22,10 +22,11 @@ from rlx.runs.saved import open_model
 from rlx.sweeps.points import Point, with_earlier_defaults
 from rlx.training.method import Shared
 
-# Each task's least difficulty and a larger one, and the options under which its demonstrations are right and whole.
-DIFFICULTIES = {"track": (2, 12), "grid": (3, 5), "route": (3, 4), "countdown": (2, 3), "sort": (2, 10)}
+# Each task's least difficulty and larger ones, and the options under which its demonstrations are right and whole.
+DIFFICULTIES = {"track": (2, 12, 64), "grid": (3, 5), "route": (3, 4), "countdown": (2, 3), "sort": (2, 10)}
 DIFFICULTIES |= {"brackets": (4, 7), "key-door": (3, 10), "calculator": (1, 9), "tune": (2, 64), "lookup": (None,)}
-CLEAN = {"track": {"skip": 0, "abandon": 0}, "tune": {}}
+DIFFICULTIES |= {"walk": (6, 12)}
+CLEAN = {"track": {"skip": 0, "abandon": 0}, "tune": {}, "walk": {}}
 
 
 @functools.cache
