@@ -71,6 +71,7 @@ setup(
         "tensorboard": ["tensorboardX>=2.6"],
         "wandb": ["wandb>=0.32"],
         "test": [
+            "colorspacious",
             "hypothesis",
             "pytest",
             "pytest-xdist",

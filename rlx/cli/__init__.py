@@ -12,7 +12,7 @@ from rlx.errors import Interrupted, RunFailed, UserError, exit_soon
 _COMMANDS = {
     "train": ("train", "train a policy with an algorithm"),
     "sweep": ("sweep", "train over algorithms, options and seeds, and rank the results"),
-    "plot": ("plot", "draw runs or sweeps as PNG and PDF"),
+    "plot": ("plot", "draw runs or sweeps as PNG, PDF and SVG"),
     "view": ("view", "write one page with the curves and rollouts of runs or sweeps"),
     "eval": ("models", "score a model on a task or a data file, or a control run"),
     "sample": ("models", "continue a prompt"),

@@ -18,7 +18,7 @@ def plot_command(arguments: list[str]) -> None:
     add("--over", metavar="OPTION", nargs="+", action="extend", help="Final results against one option, or two.")
     add("--labels", metavar="NAME", nargs="+", action="extend", help="A name for each DIR, or for each line.")
     add("--smooth", metavar="STEPS", type=int, help="Steps averaged into a point. Default: enough to be legible.")
-    add("--out", metavar="FILE", help="Where the PNG and the PDF go: a name, or a folder. Default: the first DIR.")
+    add("--out", metavar="FILE", help="Where the PNG, PDF and SVG go: a name, or a folder. Default: the first DIR.")
     options = parser.read(arguments)
     folders = options.pop("folders")
     out = options.pop("out", folders[0])

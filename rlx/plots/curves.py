@@ -11,7 +11,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from rlx.io.console import main_pass_rates
 from rlx.plots import legends, style
-from rlx.plots.study import HELD_OUT, Line, Series, Study, mean_curve, read_series, smoothed
+from rlx.plots.study import HELD_OUT, Line, Series, Study, mean_curve, read_series, smoothed, start_mean
 from rlx.runs.sweep_index import Entry
 
 PANEL_INCHES = (5.5, 3.9)
@@ -115,6 +115,8 @@ def draw_lines(
             axes.fill_between(curve.x, *curve.mean[1:], color=look["color"], alpha=opacity, linewidth=0)
         alone += [(run, series, look["color"]) for run, series in curve.alone.items()]
     _draw_alone(axes, alone)
+    if metric.startswith(HELD_OUT):
+        _draw_start(axes, lines, key, metric)
 
     if not alone and not any(curve.x.size for curve in curves):
         axes.text(0.5, 0.5, "nothing was measured", ha="center", transform=axes.transAxes)
@@ -166,6 +168,20 @@ def _pool(runs: Sequence[Entry], series: dict[Entry, Series]) -> list[Entry]:
             overlap = max(series[run].x[0] for run in pool) <= min(series[run].x[-1] for run in pool)
             return pool if overlap else []
     return []
+
+
+def _draw_start(axes: Any, lines: Sequence[Line], key: legends.Key, metric: str) -> None:
+    """Draw the level that runs had before they trained: once if the lines agree on it, and else for each line."""
+    levels = [(level, key.look(line)["color"]) for line in lines if np.isfinite(level := start_mean(line.runs, metric))]
+    if not levels:
+        return
+    is_rl = any({"reward", "return"} & set(row) for line in lines for run in line.runs for row in run.rows[:1])
+    name, values = "no RL" if is_rl else "before training", [level for level, _ in levels]
+    if np.ptp(values) <= 0.02 * np.ptp(axes.get_ylim()):  # Closer than this, they would be drawn over each other.
+        style.add_level(axes, float(np.mean(values)), name)
+    elif not is_crowded(lines):
+        for level, colour in levels:
+            style.add_level(axes, level, name, colour)
 
 
 def _marked(x: np.ndarray, place: int) -> slice:

@@ -12,7 +12,7 @@ from rlx.plots.curves import PANEL_INCHES, draw_lines
 from rlx.plots.study import HELD_OUT, X_COLUMNS, Study
 from rlx.runs.results import Folder, one_or_many
 
-_KINDS = ("png", "pdf")
+_KINDS = ("png", "pdf", "svg")
 _HEAT_MAPS_PER_ROW = 3
 
 
@@ -36,7 +36,7 @@ def plot(
         over: one option for a sensitivity plot, or two for a heat map.
         labels: a name for each folder or for each line, or a dict from old names to new. Lines with one name merge.
         smooth: how many steps of a training curve are averaged into a point. Default: enough to be legible.
-        out: a file name, under which a PNG and a PDF are written. Default: nothing is written.
+        out: a file name, under which a PNG, a PDF and an SVG are written. Default: nothing is written.
         ax: matplotlib axes to draw in. Default: those of a new figure, which pyplot does not manage.
 
     Returns:
@@ -78,11 +78,11 @@ def plot(
 
 
 def save_figure(axes: Axes, out: Folder) -> list[epath.Path]:
-    """Write the figure as a PNG and a PDF, and return their paths."""
+    """Write the figure as a PNG, a PDF and an SVG, and return their paths."""
     path = storage.locate(out)
     ending = path.suffix[1:].lower()
     if ending not in _KINDS and ending in axes.figure.canvas.get_supported_filetypes():
-        raise UserError(f"rlx writes PNG and PDF, not {path.suffix}: in Python, ax.figure.savefig writes other formats")
+        raise UserError(f"rlx writes PNG, PDF and SVG, not {path.suffix}: in Python, ax.figure.savefig writes others")
     stem = path.stem if ending in _KINDS else path.name
     files = {kind: path if kind == ending else path.parent / f"{stem}.{kind}" for kind in _KINDS}
     for kind, file in files.items():

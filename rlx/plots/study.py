@@ -165,6 +165,13 @@ def final_mean(runs: Sequence[Entry], metric: str) -> tuple[int, statistics.Inte
     return len(values), statistics.mean(values or [np.nan])
 
 
+def start_mean(runs: Sequence[Entry], metric: str) -> float:
+    """Average a held-out metric before the first step. A fork began with trained weights, so it has no such value."""
+    starts = [run.summary.get("start") or {} for run in runs if not run.summary.get("start_step")]
+    values = np.array([start.get(metric.removeprefix(HELD_OUT)) for start in starts], float)
+    return float(values[np.isfinite(values)].mean()) if np.isfinite(values).any() else np.nan
+
+
 def _final_value(run: Entry, metric: str) -> float:
     """Return a finished run's last value. A training metric is noisy, so it is averaged over the last tenth."""
     if metric.startswith(HELD_OUT):

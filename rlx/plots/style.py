@@ -22,22 +22,78 @@ _MARKERS = "os^DvPh*"
 _DASHES = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)), (0, (9, 2)), (0, (4, 1.2, 1, 1.2, 1, 1.2)))
 
 _METRICS = {
-    "kl": "KL from the reference (nats a token)",
-    "entropy": "entropy (nats a token)",
-    "frac_reward_zero_std": "share of groups that are tied",
-    "completions/mean_length": "completion length (tokens)",
-    "completions/clipped_ratio": "share of completions cut off",
+    "centering/outside_ratio": "share of tokens masked or clipped",
+    "cispo_clip_ratio": "share of tokens capped",
+    "clip_ratio/high_mean": "share of tokens clipped above",
+    "clip_ratio/low_mean": "share of tokens clipped below",
     "clip_ratio/region_mean": "share of tokens clipped",
+    "completions/clipped_ratio": "share of completions cut off",
+    "completions/mean_length": "completion length (tokens)",
+    "completions/mean_right_length": "length of a right answer (tokens)",
+    "completions/mean_wrong_length": "length of a wrong answer (tokens)",
+    "correction/mean_weight": "mean importance weight",
+    "correction/outside_ratio": "share of importance weights cut or masked",
+    "cov/mean": "covariance of advantage and log-probability",
+    "cov/picked_ratio": "share of tokens picked by covariance",
+    "critic/explained_variance": "variance explained by the critic",
+    "critic/loss": "critic's loss",
+    "diversity/coverage": "coverage of the right answers",
+    "diversity/distance": "edit distance between right answers",
+    "diversity/distinct": "distinct right answers",
+    "entropy": "entropy (nats a token)",
+    "episodes/cut_turn_ratio": "share of episodes with a turn cut off",
+    "episodes/mean_turns": "turns in an episode",
+    "episodes/out_of_tokens_ratio": "share of episodes cut off",
+    "frac_reward_zero_std": "share of groups that are tied",
+    "gae/lambda": "GAE's lambda",
     "grad_norm": "gradient norm",
     "greedy_accuracy": "greedy accuracy",
+    "hindsight/ratio_spread": "hindsight ratio's distance from 1",
+    "hsc/bonus": "novelty bonus",
+    "hsc/novelty": "novelty of right answers",
+    "hsc/novelty_std": "standard deviation of novelty",
+    "kl": "KL from the reference (nats a token)",
+    "kl_coef": "KL coefficient",
     "learning_rate": "learning rate",
+    "library/occupancy": "share of the library that is filled",
+    "library/prompts": "prompts in the library",
+    "library/size": "answers in the library",
+    "logps/chosen": "log-probability of the chosen answer",
+    "logps/rejected": "log-probability of the rejected answer",
+    "mean_token_accuracy": "token accuracy",
+    "overlong_penalty": "length penalty",
+    "ratio/sequence_spread": "size of a sequence's log-ratio",
+    "ratio/token_spread": "size of a token's log-ratio",
     "reward_std": "standard deviation of reward in a group",
+    "rewards/margins": "reward margin",
     "sampled_tokens": "sampled tokens a step",
+    "sampling/batch_filled": "share of the batch that was filled",
+    "sampling/effective_sample_ratio": "effective share of the samples",
+    "sampling/kl": "KL from the sampler (nats a token)",
+    "sampling/rounds": "batches sampled in a step",
+    "sampling/sampling_logp_difference/max": "largest sampler-trainer gap (nats)",
     "sampling/sampling_logp_difference/mean": "sampler-trainer gap (nats)",
     "step_time": "seconds a step",
+    "teacher_kl": "KL from the teacher (nats a token)",
+}
+# These hold a name of the user's, which stays as it was written.
+_NAMED = {
+    r"rewards/(.+)/mean": "reward {}",
+    r"rewards/(.+)/pass_rate": "share that passes {}",
+    r"rewards/(.+)/unscored": "share that {} did not score",
+    r"gates/(.+)/fired": "share that fails the gate {}",
 }
 _TRAINING_METRICS = {"reward": "training reward", "correct": "share of training completions that are correct"}
-_OPTIONS = {"lr": "learning rate", "kl_coef": "KL coefficient", "warm_start_lr": "warm start's learning rate"}
+_OPTIONS = {
+    "clip_high": "upper clip range",
+    "clip_low": "lower clip range",
+    "entropy_coef": "entropy coefficient",
+    "gamma": "discount",
+    "kl_coef": "KL coefficient",
+    "lam": "GAE's lambda",
+    "lr": "learning rate",
+    "warm_start_lr": "warm start's learning rate",
+}
 
 
 class PaperFigure(Figure):
@@ -77,10 +133,10 @@ def as_text(text: str, width: int | None = None, **wrapping: Any) -> str:
 
 
 def metric_words(column: str) -> str:
+    """Describe a column of the metrics. One that rlx does not know keeps its name."""
     name = column.removeprefix("eval/")
-    words = _METRICS.get(name, name)
-    if name.startswith("rewards/") and name.endswith("/mean"):
-        words = f"reward {name.removeprefix('rewards/').removesuffix('/mean')}"
+    named = (words.format(found[1]) for pattern, words in _NAMED.items() if (found := re.fullmatch(pattern, name)))
+    words = next(named, _METRICS.get(name, name))
     return _TRAINING_METRICS.get(name, words) if name == column else f"held-out {words}"
 
 
@@ -118,6 +174,13 @@ def label_axes(axes: Any, x: str, y: str, grid: bool = True) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(**{"alpha": 0.25} if grid else {"visible": False})
     axes.set_axisbelow(True)
+
+
+def add_level(axes: Any, level: float, name: str, colour: str = "#555555") -> None:
+    """Draw a thin level line to compare curves with, and write its name at its right end."""
+    axes.axhline(level, color=colour, linewidth=0.8, linestyle=":", gid="level", zorder=1.4)
+    place = {"xycoords": axes.get_yaxis_transform(), "xytext": (-2, 2), "textcoords": "offset points"}
+    axes.annotate(name, (1, level), ha="right", fontsize="small", color=colour, gid="level", **place)
 
 
 def add_legend(axes: Any, handles: Sequence[Any], names: Sequence[str], beside: bool = False) -> Any:

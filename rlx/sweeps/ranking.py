@@ -1,4 +1,4 @@
-"""Rank a sweep's points, and report them in results.csv, ranking.csv and a printed table."""
+"""Rank a sweep's points, and report them in results.csv and a ranked table: printed, CSV, Markdown and LaTeX."""
 
 import csv
 import io
@@ -16,12 +16,14 @@ from rlx.io.console import TRAINED_ON, printable
 from rlx.runs.folder import RunFolder
 from rlx.runs.sweep_index import RANKING, RESULTS, Entry, Index, option_cells, read_index
 from rlx.statistics import FEWEST_SEEDS, Comparison, Interval
+from rlx.sweeps import tables
 
 Row = dict[str, Any]
 
 _NO_COMPARISON = Comparison(Interval(math.nan, math.nan, math.nan), math.nan, math.nan, "too few seeds")
 _FORMULA_SIGNS = ("=", "+", "-", "@")
 _FAILURES_SHOWN = 8
+_PAPER_TABLES = {"ranking.md": tables.markdown, "ranking.tex": tables.latex}
 
 
 class RankedPoint:
@@ -74,8 +76,12 @@ def best_by_arm(points: Sequence[RankedPoint]) -> dict[str, RankedPoint]:
 
 def write_results(path: epath.PathLike) -> None:
     index, folder = read_index(path), RunFolder(path)
+    points = rank(index)
     folder.write(RESULTS, _csv(results_rows(index)))
-    folder.write(RANKING, _csv(ranking_rows(rank(index))))
+    folder.write(RANKING, _csv(ranking_rows(points)))
+    caption = " ".join([f"{_title(index, '±')}.", *_conclusions(points), *_caveats(points, index.metric)])
+    for name, as_table in _PAPER_TABLES.items():
+        folder.write(name, as_table(_cells(points, "±"), "rlrrrl", caption))
 
 
 def results_rows(index: Index) -> list[Row]:
@@ -116,31 +122,35 @@ def print_ranking(path: epath.PathLike, console: Console) -> None:
     """Print the ranked table. `console` comes from `plain_console`, so that users' text is not taken for markup."""
     index = read_index(path)
     points = rank(index)
-    decimals = _decimals(points)
-    figures = (Column(name, justify="right", no_wrap=True) for name in ("mean", "IQM", "seeds"))
-    table = Table(
-        Column("#", justify="right", no_wrap=True),
-        Column("setting", overflow="fold"),
-        *figures,
-        Column("against #1", no_wrap=True),
-        box=None,
-        pad_edge=False,
-    )
-    for place, point in enumerate(points, 1):
-        verdict = _verdict(point, place)
-        table.add_row(
-            str(place),
-            printable(point.label),
-            _with_margin(point.mean, decimals),
-            f"{point.interquartile_mean.value:.{decimals}f}" if point.scores else "-",
-            f"{len(point.scores)}/{len(point.entries)}",
-            "worse" if verdict in ("higher", "lower") else verdict,
-        )
-    direction = "lowest" if index.minimize else "highest"
-    console.print(printable(f"Final {index.metric}, {direction} first (+- is a 95% interval over seeds)"))
+    (place, setting, *figures, verdict), *rows = _cells(points, "+-")
+    numbers = [Column(name, justify="right", no_wrap=True) for name in (place, *figures)]
+    columns = numbers[0], Column(setting, overflow="fold"), *numbers[1:], Column(verdict, no_wrap=True)
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(printable, row))
+    console.print(printable(_title(index, "+-")))
     console.print(table, "")
     for sentence in (*_conclusions(points), *_caveats(points, index.metric)):
         console.print(printable(sentence))
+
+
+def _title(index: Index, plus_minus: str) -> str:
+    direction = "lowest" if index.minimize else "highest"
+    return f"Final {index.metric}, {direction} first ({plus_minus} is a 95% interval over seeds)"
+
+
+def _cells(points: Sequence[RankedPoint], plus_minus: str) -> list[list[str]]:
+    """Return the ranked table as people read it, with its header first."""
+    decimals, rows = _decimals(points), [["#", "setting", "mean", "IQM", "seeds", "against #1"]]
+    for place, point in enumerate(points, 1):
+        verdict = _verdict(point, place)
+        figures = (
+            _with_margin(point.mean, decimals, plus_minus),
+            f"{point.interquartile_mean.value:.{decimals}f}" if point.scores else "-",
+            f"{len(point.scores)}/{len(point.entries)}",
+        )
+        rows.append([str(place), point.label, *figures, "worse" if verdict in ("higher", "lower") else verdict])
+    return rows
 
 
 def _verdict(point: RankedPoint, place: int) -> str:
@@ -191,9 +201,9 @@ def _decimals(points: Sequence[RankedPoint]) -> int:
     return min(8, max(3, 2 - math.floor(math.log10(largest)))) if largest else 3
 
 
-def _with_margin(interval: Interval, decimals: int) -> str:
+def _with_margin(interval: Interval, decimals: int, plus_minus: str) -> str:
     value, margin = interval.value, interval.high - interval.value
-    return " +- ".join(f"{number:.{decimals}f}" for number in (value, margin) if not math.isnan(number)) or "-"
+    return f" {plus_minus} ".join(f"{x:.{decimals}f}" for x in (value, margin) if not math.isnan(x)) or "-"
 
 
 def _names(mappings: Iterable[Mapping[str, Any]]) -> list[str]:

@@ -1,4 +1,5 @@
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -26,11 +27,12 @@ def two_runs(tmp_path, monkeypatch):
         ("--metric reward --x time --smooth 2 --labels A B --out paper/lr0.1.pdf", "paper/lr0.1"),
     ],
 )
-def test_a_png_and_a_pdf_are_written_and_named(capsys, flags, stem):
+def test_a_png_a_pdf_and_an_svg_are_written_and_named(capsys, flags, stem):
     plot_command(["a", "b", *flags.split()])
-    assert capsys.readouterr().out.split() == [f"{stem}.png", f"{stem}.pdf"]
+    assert capsys.readouterr().out.split() == [f"{stem}.png", f"{stem}.pdf", f"{stem}.svg"]
     assert Path(f"{stem}.png").read_bytes().startswith(b"\x89PNG")
     assert b"/FontFile2" in Path(f"{stem}.pdf").read_bytes()
+    assert ElementTree.parse(f"{stem}.svg").getroot().tag.endswith("svg")
     assert Path("a/curves.png").read_text() == "the run's own"
 
 

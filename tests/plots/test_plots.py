@@ -1,15 +1,20 @@
 import io
 import itertools
+import re
+from pathlib import Path
+from xml.etree import ElementTree
 
 import matplotlib
 import numpy as np
 import pytest
 import yaml
+from colorspacious import cspace_convert, deltaE
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
 from rlx import statistics
 from rlx.errors import UserError
+from rlx.plots import style
 from rlx.plots.curves import draw_run, draw_sweep
 from rlx.plots.plot import plot
 from rlx.runs.folder import CONFIG, METRICS, RunFolder
@@ -76,6 +81,44 @@ def test_a_line_is_the_mean_of_its_seeds_from_start_to_final_in_its_interval(tmp
     assert "3 seeds" in words(axes) and "95%" in words(axes)
 
 
+def levels(axes):
+    return [line.get_ydata()[0] for line in axes.lines if line.get_gid() == "level"]
+
+
+def test_a_held_out_curve_has_the_level_before_rl_once_for_each_start(tmp_path):
+    runs = [write_run(tmp_path / name, lr=lr) for lr, name in enumerate("abc")]
+    axes = plot(runs)
+    assert levels(axes) == pytest.approx([0.1]) and "no RL" in words(axes)
+    assert levels(plot(runs, metric="reward")) == []
+    for run, changes in zip(runs[1:], ({"start": {"pass@1": 0.3}}, {"start_step": 1}), strict=True):
+        RunFolder(run).write_summary(RunFolder(run).read_summary() | changes)
+    assert levels(plot(runs)) == pytest.approx([0.1, 0.3])  # The third is a fork, which began after some RL.
+
+
+@pytest.mark.parametrize("kind", ["protanomaly", "deuteranomaly", "tritanomaly"])
+def test_the_colours_stay_apart_without_one_kind_of_cone(kind):
+    """By the simulation of Machado et al. (2009). A distance of 1 in CAM02-UCS can just be seen."""
+
+    def least_distance(colours):
+        blind = {"name": "sRGB1+CVD", "cvd_type": kind, "severity": 100}
+        seen = cspace_convert(matplotlib.colors.to_rgba_array(colours)[:, :3], blind, "sRGB1").clip(0, 1)
+        return min(deltaE(*pair) for pair in itertools.combinations(seen, 2))
+
+    assert least_distance([*style.COLOURS, "white"]) > 10 > least_distance([f"C{n}" for n in range(7)])
+
+
+def test_every_metric_in_the_manual_has_words_for_its_axis():
+    manual = (Path(__file__).parents[2] / "docs/metrics.md").read_text().partition("## Held out")[0]
+    names = re.findall(r"`([\w/]+)`", "".join(re.findall(r"^\| (.*?) \|", manual, re.MULTILINE)))
+    assert len(names) > 40
+    assert [name for name in names if re.search("[/_]", style.metric_words(name))] == []
+
+
+def test_a_name_stays_text_in_an_svg(tmp_path):
+    plot(write_run(tmp_path / "a"), labels="--><script>$x$</script>", out=tmp_path / "figure.svg")
+    assert not [element for element in ElementTree.parse(tmp_path / "figure.svg").iter() if "script" in element.tag]
+
+
 def test_the_default_metric_is_the_sweeps_and_two_seeds_get_no_band(tmp_path):
     axes = plot(write_sweep(tmp_path / "s", grid("grpo"), seeds=2, metric="length"))
     assert points(axes, "grpo").tolist() == [[5, 7]]
@@ -132,7 +175,7 @@ def test_failed_runs_are_named_drawn_alone_and_do_not_set_the_scale(tmp_path):
 
 def test_sixteen_lines_look_different_in_grey_and_their_legend_is_clear_of_them(tmp_path):
     axes = plot(write_sweep(tmp_path / "s", grid("grpo", "dapo", lr=[1, 2, 3, 4], epochs=[1, 2]), seeds=1))
-    assert len({(line.get_marker(), str(line._unscaled_dash_pattern)) for line in axes.lines}) == 16
+    assert len({(line.get_marker(), str(line._unscaled_dash_pattern)) for line in axes.get_legend().get_lines()}) == 16
     axes.figure.draw_without_rendering()
     box = axes.get_legend().get_window_extent()
     assert axes.bbox.x1 <= box.x0 and box.x1 <= axes.figure.bbox.x1 and box.y0 >= 0
@@ -143,7 +186,7 @@ def test_of_very_many_lines_the_best_are_named(tmp_path):
     sweep = write_sweep(tmp_path / "s", grid("a", lr=range(30, 0, -1)), 1, lambda lr, **_: {"final": lr}, minimize=True)
     axes = plot(sweep)
     assert legend(axes) == [*(f"a lr={lr}" for lr in range(1, 8)), "23 others"]
-    assert len(axes.lines) == 30
+    assert len(axes.lines) == 30 + len(levels(axes))
 
 
 def test_a_sensitivity_plot_has_a_line_for_each_other_setting(tmp_path):
@@ -225,7 +268,7 @@ def test_a_sweep_in_a_bucket_is_read_and_drawn_there(tmp_path, bucket):
         bucket.objects[f"bucket/t/{file.relative_to(sweep)}"] = file.read_bytes()
     axes = plot("gs://bucket/t", out="gs://bucket/t/figure")
     assert points(axes, "grpo")[-1].tolist() == [5, 0.5]
-    assert bucket.changes == [("put", "bucket/t/figure.png"), ("put", "bucket/t/figure.pdf")]
+    assert bucket.changes == [("put", f"bucket/t/figure.{kind}") for kind in ("png", "pdf", "svg")]
 
 
 def test_a_runs_own_curves_take_any_reward_name():
@@ -249,7 +292,7 @@ def test_a_runs_own_curves_take_any_reward_name():
         ({"smooth": 2}, "held out"),
         ({"labels": ["a", "b", "c"]}, "got 3 labels"),
         ({"labels": {"grpo": "a"}}, "no line is called grpo"),
-        ({"out": "figure.svg"}, "PNG and PDF"),
+        ({"out": "figure.eps"}, "PNG, PDF and SVG"),
     ],
     ids=str,
 )

@@ -1,7 +1,9 @@
 import csv
+from xml.etree import ElementTree
 
 import pandas
 import pytest
+from markdown_it import MarkdownIt
 
 import rlx
 from rlx.io.console import plain_console
@@ -76,6 +78,34 @@ def test_users_text_is_no_formula_and_negative_numbers_stay_numbers(tmp_path, te
         (row,) = rows_of(tmp_path / name)
         assert [row["arm"], row["system_prompt"], row[f"'{text}"], row[score]] == [f"'{text}"] * 2 + ["-0.5", "-2.0"]
     assert results_rows(read_index(tmp_path))[0]["arm"] == text
+
+
+def test_the_ranking_is_written_for_a_paper(tmp_path):
+    sweep(tmp_path, [("a", {"kl_coef": 1}, [1, 2, 3]), ("b", {}, [9, 9, "diverged"])])
+    write_results(tmp_path)
+    markdown, latex = ((tmp_path / name).read_text(encoding="utf-8") for name in ("ranking.md", "ranking.tex"))
+    # Student's t is 4.303 at 2 degrees of freedom, and the standard error is 1 / sqrt(3).
+    assert r"| 1 | a kl\_coef=1 | 2.000 ± 2.484 | 2.000 | 3/3 | best |" in markdown
+    assert r"1 & a kl\_coef=1 & 2.000 $\pm$ 2.484 & 2.000 & 3/3 & best \\" in latex
+    assert "#2 diverged on 1 of 3 seeds" in markdown and r"\#2 diverged on 1 of 3 seeds" in latex
+
+
+@pytest.mark.parametrize(
+    ("text", "in_latex"),
+    [
+        (r"\input{x} 5% #1", r"\textbackslash{}input\{x\} 5\% \#1"),
+        ("a|b & <i>$x^2$</i>", r"a\textbar{}b \& \textless{}i\textgreater{}\$x\textasciicircum{}2\$\textless{}/i"),
+        ("![a](b) *c* `d` --e &lt;", r"![a](b) *c* \textasciigrave{}d\textasciigrave{} -{}-e \&lt;"),
+        ("two\n\nlines", r"two\textbackslash{}n\textbackslash{}nlines"),
+    ],
+)
+def test_users_text_is_no_markup_in_a_papers_table(tmp_path, text, in_latex):
+    sweep(tmp_path, [(text, {}, [1.0])])
+    write_results(tmp_path)
+    html = MarkdownIt().enable("table").render((tmp_path / "ranking.md").read_text(encoding="utf-8"))
+    cell = ElementTree.fromstring(f"<page>{html}</page>").findall(".//td")[1]
+    assert (cell.text, list(cell)) == (text.replace("\n", r"\n"), [])
+    assert f"1 & {in_latex}" in (tmp_path / "ranking.tex").read_text(encoding="utf-8")
 
 
 def test_the_table_says_what_is_noise_and_what_diverged(tmp_path, capsys):
