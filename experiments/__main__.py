@@ -1,4 +1,4 @@
-"""Runs a figure, and writes DIR/NAME.png, NAME.csv (the plotted numbers) and NAME.json (the claim and verdict)."""
+"""Runs a figure, and writes DIR/NAME.csv (each seed's values), NAME.json (the verdict), and a PNG, PDF and SVG."""
 
 import argparse
 import difflib
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import rlx
-from experiments.harness import catalog, record, running
+from experiments.harness import catalog, record
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.list:
             return _list()
         out = _folder(options.out, options.size)
-        return max((_run(name, options.size, out) for name in _chosen(options.name, options.size)), default=0)
+        return max((_run(name, options, out) for name in _chosen(options.name, options.size)), default=0)
     except rlx.UserError as error:
         return _stop(f"error: {error}", 2)
     except KeyboardInterrupt as stop:
@@ -30,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m experiments",
-        usage="%(prog)s --list | NAME | all [--quick | --large] [--out DIR]",
+        usage="%(prog)s --list | NAME | all [--quick | --large] [--pilot | --redraw] [--out DIR]",
         description=__doc__,
     )
     what = parser.add_mutually_exclusive_group(required=True)
@@ -39,6 +39,9 @@ def _parser() -> argparse.ArgumentParser:
     sizes = parser.add_mutually_exclusive_group()
     for size, purpose in (("quick", "check the code, and give no verdict"), ("large", "sized for an accelerator")):
         sizes.add_argument(f"--{size}", dest="size", action="store_const", const=size, default="full", help=purpose)
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--pilot", action="store_true", help="measure only the preconditions, on the pilot seeds")
+    instead.add_argument("--redraw", action="store_true", help="draw the values in DIR again, and train nothing")
     parser.add_argument("--out", metavar="DIR", help="default: runs/figures/full, quick or large")
     return parser
 
@@ -74,20 +77,32 @@ def _chosen(name: str, size: str) -> list[str]:
     return [name for name in names if name not in skipped]
 
 
-def _run(name: str, size: str, out: Path) -> int:
+def _run(name: str, options: argparse.Namespace, out: Path) -> int:
     """One figure's failure does not keep `all` from the others."""
+    from experiments.harness import running  # It imports JAX.
+
     try:
-        result = running.run(name, size, out)
+        if options.pilot:
+            _report(f"{name}, on pilot seeds:", record.preconditions_in_words(running.pilot(name, options.size, out)))
+        elif options.redraw:
+            running.redraw(name, out)
+            print(f"wrote {out / name}.png, .pdf and .svg")
+        else:
+            result = running.run(name, options.size, out)
+            rows = record.preconditions_in_words(result["preconditions"]) + record.checks_in_words(result["checks"])
+            _report(f"{name}: {result['verdict'] or 'no verdict from --quick'}", rows if result["verdict"] else [])
+            print(f"  wrote {out / name}.csv, .json, .png, .pdf and .svg", flush=True)
     except rlx.UserError as error:
         return _stop(f"error: {name}: {error}", 2)
     except (rlx.RunFailed, OSError) as error:
         return _stop(f"error: {name}: {error}", 1)
-    print(f"{name}: {result['verdict'] or 'no verdict from --quick'}")
-    if result["verdict"]:
-        for quantity, needs, measured, verdict in record.checks_in_words(result):
-            print(f"  {quantity}: {measured}, needs {needs}: {verdict}")
-    print(f"  wrote {out / name}.png, .csv and .json", flush=True)
     return 0
+
+
+def _report(heading: str, rows: Sequence[Sequence[str]]) -> None:
+    print(heading)
+    for quantity, needs, measured, outcome in rows:
+        print(f"  {quantity}: {measured}, needs {needs}: {outcome}", flush=True)
 
 
 def _stop(message: str, status: int) -> int:

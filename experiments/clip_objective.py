@@ -10,7 +10,11 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from experiments.harness import Criterion, Effect, exact
+from experiments.harness.trial import Trial
+from experiments.harness.values import (
+    exact,
+)
+from experiments.harness.verdicts import Identity, Precondition
 from rlx.kernels import clipped_loss
 
 CLAIM = (
@@ -18,36 +22,48 @@ CLAIM = (
     "the advantage favours. The objective never exceeds the unclipped one."
 )
 SOURCE = "PPO, arXiv:1707.06347"
+
+
+def is_past_the_range(values: pd.DataFrame) -> pd.Series:
+    return (values["ratio"] - 1) * values["advantage"] > values["clip"]
+
+
+PRECONDITIONS: dict[str, Precondition] = {}
 CRITERIA = {
-    "clipped": Criterion("largest size of the gradient past the range, in the favoured direction", below=1e-6),
-    "elsewhere": Criterion("largest gap between the gradient and the advantage everywhere else", below=1e-6),
-    "lower_bound": Criterion("largest excess of the objective over the unclipped one", below=1e-6),
+    "clipped": Identity(
+        "largest size of the gradient past the range, in the favoured direction",
+        exact(lambda x: x["gradient"][is_past_the_range(x)].abs().max()),
+        below=1e-6,
+    ),
+    "elsewhere": Identity(
+        "largest gap between the gradient and the advantage everywhere else",
+        exact(lambda x: (x["gradient"] - x["advantage"])[~is_past_the_range(x)].abs().max()),
+        below=1e-6,
+    ),
+    "lower_bound": Identity(
+        "largest excess of the objective over the unclipped one",
+        exact(lambda x: (x["objective"] - x["ratio"] * x["advantage"]).max()),
+        below=1e-6,
+    ),
 }
 SETTINGS = {"quick": {"clip": 0.2, "ratios": 20}, "full": {"clip": 0.2, "ratios": 200}}
 
 
-def measure(clip: float, ratios: int) -> tuple[pd.DataFrame, dict[str, Effect]]:
+def measure(trial: Trial, clip: float, ratios: int) -> pd.DataFrame:
     # Midpoints of equal steps from 0 to 2. They miss the two corners, where there is no gradient to check.
     ratio = np.tile((np.arange(ratios) + 0.5) * 2 / ratios, 2)
     advantage = np.repeat([1.0, -1.0], ratios)
     objective_and_gradient = jax.value_and_grad(lambda r, a: -clipped_loss(r, a, low=clip, high=clip))
     objective, gradient = map(np.asarray, jax.vmap(objective_and_gradient)(ratio, advantage))
-
-    past_the_range = np.where(advantage > 0, ratio > 1 + clip, ratio < 1 - clip)
-    effects = {
-        "clipped": exact(np.abs(gradient[past_the_range]).max()),
-        "elsewhere": exact(np.abs(gradient - advantage)[~past_the_range].max()),
-        "lower_bound": exact((objective - ratio * advantage).max()),
-    }
     columns = {"clip": clip, "advantage": advantage, "ratio": ratio, "objective": objective, "gradient": gradient}
-    return pd.DataFrame({**columns, "unclipped_objective": ratio * advantage, "unclipped_gradient": advantage}), effects
+    return pd.DataFrame({**columns, "unclipped_objective": ratio * advantage, "unclipped_gradient": advantage})
 
 
-def draw(figure: Figure, table: pd.DataFrame) -> None:
+def draw(figure: Figure, values: pd.DataFrame) -> None:
     figure.set_size_inches(8, 5.2)
     panels = figure.subplots(2, 2, sharex=True)
-    clip = table["clip"].iloc[0]
-    for (top, bottom), (advantage, rows) in zip(panels.T, table.groupby("advantage", sort=False), strict=True):
+    clip = values["clip"].iloc[0]
+    for (top, bottom), (advantage, rows) in zip(panels.T, values.groupby("advantage", sort=False), strict=True):
         for axes, column in ((top, "objective"), (bottom, "gradient")):
             axes.plot(rows["ratio"], rows[column], lw=2.5, label="clipped")
             axes.plot(rows["ratio"], rows[f"unclipped_{column}"], "--", label="unclipped")

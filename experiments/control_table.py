@@ -7,14 +7,15 @@ labels give the environment steps of ours and of theirs. The environments are gy
 extra.
 """
 
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
 import rlx
-from experiments.harness import Criterion, Effect, exact
+from experiments.harness.trial import Trial
+from experiments.harness.values import level
+from experiments.harness.verdicts import Criterion, Precondition
 
 CLAIM = "DQN, A2C, TRPO and PPO each solve CartPole-v1 and Acrobot-v1."
 SOURCE = "RL Baselines3 Zoo's benchmark, at commit 22e3ff2; the pass marks are the environments' own"
@@ -38,33 +39,36 @@ OPTIONS: dict[tuple[str, str], dict[str, Any]] = {
         "exploration_steps": 50.0,
     }
 }
+UNEQUAL = dict.fromkeys(("samples", "updates", "tuning"), "each method is held to a pass mark, and not to another.")
+PRECONDITIONS: dict[str, Precondition] = {}
 CRITERIA = {
-    f"{env}/{name}": Criterion(f"the median return of {name} on {env}", above=PASS_MARKS[env])
+    f"{env}/{name}": Criterion(
+        f"the mean return of {name} on {env}", level("return", env=env, arm=name), above=PASS_MARKS[env]
+    )
     for env, names in PUBLISHED.items()
     for name in names
 }
 SETTINGS: dict[str, dict[str, Any]] = {
-    "full": {"envs": [*PUBLISHED], "algorithms": [*PUBLISHED["CartPole-v1"]], "seed": 100, "seeds": 5},
+    "full": {"envs": [*PUBLISHED], "algorithms": [*PUBLISHED["CartPole-v1"]], "seeds": 5},
     "quick": {"envs": ["CartPole-v1"], "algorithms": ["a2c"], "seeds": 1, "steps": 2},
 }
 
 
-def measure(work: Path, envs: list[str], algorithms: list[str], **sweep: Any) -> tuple[pd.DataFrame, dict[str, Effect]]:
+def measure(trial: Trial, envs: list[str], algorithms: list[str], **options: Any) -> pd.DataFrame:
     parts = []
     for env in envs:
-        arms = {name: OPTIONS.get((env, name), {}) for name in algorithms}
-        done = rlx.sweep(arms, env=env, eval_every=0, out=work / env, resume=True, **sweep)
+        arms = {name: {"algorithm": name, **OPTIONS.get((env, name), {})} for name in algorithms}
+        done = trial.sweep(env, arms, env=env, eval_every=0, **options)
         moves = rlx.results(done).groupby(["arm", "seed"], as_index=False)["env_steps"].max()
         parts.append(done.results.merge(moves).assign(env=env))
     runs = pd.concat(parts)[["env", "arm", "seed", "env_steps", "return"]]
     runs[["published", "published_steps"]] = [PUBLISHED[run["env"]][run["arm"]] for run in runs.to_dict("records")]
-    medians = runs.groupby(runs["env"] + "/" + runs["arm"])["return"].median()
-    return runs, {name: exact(medians.get(name, float("nan"))) for name in CRITERIA}
+    return runs
 
 
-def draw(figure: Figure, table: pd.DataFrame) -> None:
+def draw(figure: Figure, values: pd.DataFrame) -> None:
     figure.set_size_inches(10, 3.4)
-    for axes, (env, runs) in zip(figure.subplots(1, 2), table.groupby("env", sort=False), strict=False):
+    for axes, (env, runs) in zip(figure.subplots(1, 2), values.groupby("env", sort=False), strict=False):
         ours, theirs = (runs[steps].map(lambda x: f"{x / 1e3:.0f}k") for steps in ("env_steps", "published_steps"))
         names = runs["arm"] + "\n" + ours + ", " + theirs
         axes.plot(runs["published"], names, "C1D", markersize=9, fillstyle="none", label="published")

@@ -6,6 +6,7 @@ which states are labelled. Returns are exact, from the environment's table. The 
 making mistakes, and the default one to fit the labels. The two sizes and the criteria were chosen on other seeds.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -13,10 +14,15 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from experiments.harness import Criterion, Effect
-from experiments.harness.arms import draw_lines, gap
+from experiments.harness.drawing import draw_lines
 from experiments.harness.many_runs import curves
-from rlx import statistics
+from experiments.harness.trial import Trial
+from experiments.harness.values import (
+    as_rows,
+    gap,
+    last,
+)
+from experiments.harness.verdicts import Criterion, Precondition
 from rlx.control import ALGORITHMS, ENVIRONMENTS, World
 
 CLAIM = (
@@ -26,21 +32,30 @@ CLAIM = (
 SOURCE = (
     "DAgger, arXiv:1011.0686, whose bounds grow with the learner's error a step. The second sentence is our inference"
 )
+PRECONDITIONS: dict[str, Precondition] = {}
 CRITERIA = {
-    "small": Criterion("the small network's return, averaged over rounds, DAgger less cloning", above=0),
-    "default": Criterion("the default network's last return, DAgger less cloning", above=-1, below=1),
+    "small": Criterion(
+        "the small network's return, averaged over rounds, DAgger less cloning",
+        gap("return", "DAgger", "cloning", network="small"),
+        above=0,
+    ),
+    "default": Criterion(
+        "the default network's last return, DAgger less cloning",
+        gap("return", "DAgger", "cloning", network="default", labels=last),
+        above=-1,
+        below=1,
+    ),
 }
 NETWORKS: dict[str, dict[str, Any]] = {"small": {"hidden": (16,), "lr": 1e-2}, "default": {}}
 TITLES = {"small": "one layer of 16", "default": "two layers of 64"}
 SETTINGS: dict[str, dict[str, Any]] = {
-    "full": {"networks": [*NETWORKS], "seeds": 32, "rounds": 20},
+    "full": {"networks": [*NETWORKS], "seeds": 160, "rounds": 20},
     "quick": {"networks": ["small"], "seeds": 3, "rounds": 2},
 }
-EXPERT_DECAYS, LABELS_A_ROUND, FIRST_SEED = {"DAgger": 0.0, "cloning": 1.0}, 80, 100
+EXPERT_DECAYS, LABELS_A_ROUND = {"DAgger": 0.0, "cloning": 1.0}, 80
 
 
-def learning_curves(network: str, seeds: int, rounds: int) -> np.ndarray:
-    """`[arms, seeds, rounds]`."""
+def learning_curves(network: str, seeds: range, rounds: int) -> pd.DataFrame:
     corridor = ENVIRONMENTS["slippery-corridor"]()
     world = World.of(corridor)
 
@@ -50,27 +65,19 @@ def learning_curves(network: str, seeds: int, rounds: int) -> np.ndarray:
 
     options = {**NETWORKS[network], "rollout_steps": LABELS_A_ROUND, "replay_transitions": LABELS_A_ROUND * rounds}
     arms = [ALGORITHMS["dagger"](**options | {"expert_decay": decay}) for decay in EXPERT_DECAYS.values()]
-    return curves(arms, world, range(FIRST_SEED, FIRST_SEED + seeds), rounds, exact_return)[..., 1:]
+    returns = curves(arms, world, seeds, rounds, exact_return)[..., 1:]
+    return as_rows(returns, "return", arm=EXPERT_DECAYS, seed=seeds, labels=LABELS_A_ROUND * np.arange(1, rounds + 1))
 
 
-def measure(networks: list[str], seeds: int, rounds: int) -> tuple[pd.DataFrame, dict[str, Effect]]:
-    found = {
-        (network, arm): returns
-        for network in networks
-        for arm, returns in zip(EXPERT_DECAYS, learning_curves(network, seeds, rounds), strict=True)
-    }
-    about = {"labels": LABELS_A_ROUND * np.arange(1, rounds + 1), "quantity": "return"}
-    table = pd.concat(
-        pd.DataFrame({"network": network, "arm": arm, **about, **statistics.mean(returns)._asdict()})
-        for (network, arm), returns in found.items()
+def measure(trial: Trial, networks: list[str], rounds: int) -> pd.DataFrame:
+    return pd.concat(
+        trial.kept(x, functools.partial(learning_curves, x, trial.seeds, rounds)).assign(network=x) for x in networks
     )
-    judged = pd.concat({key: pd.Series(x.mean(1) if key[0] == "small" else x[:, -1]) for key, x in found.items()})
-    return table, {name: gap(judged.sort_index(), (name, "DAgger"), (name, "cloning")) for name in CRITERIA}
 
 
-def draw(figure: Figure, table: pd.DataFrame) -> None:
+def draw(figure: Figure, values: pd.DataFrame) -> None:
     panels = figure.subplots(1, 2, sharey=True)
-    for axes, (network, rows) in zip(panels, table.groupby("network", sort=False), strict=False):
+    for axes, (network, rows) in zip(panels, values.groupby("network", sort=False), strict=False):
         draw_lines(axes, rows, "labels", "return", "return (minus the steps to the goal)")
         axes.set(title=TITLES[str(network)], xlabel="expert labels (bands: 95% intervals over seeds)")
     panels[0].legend(loc="lower right")

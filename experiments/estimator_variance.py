@@ -25,8 +25,15 @@ import scipy.stats
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from experiments.harness import Criterion, Effect, exact
-from rlx import statistics
+from experiments.harness.drawing import draw_lines
+from experiments.harness.trial import Trial
+from experiments.harness.values import (
+    exact,
+    level,
+    ratio,
+    select,
+)
+from experiments.harness.verdicts import Identity, Precondition
 from rlx.kernels import group_normalize, leave_one_out
 
 CLAIM = (
@@ -34,12 +41,34 @@ CLAIM = (
     "Subtracting the group's mean only rescales the gradient. Dividing by the group's standard deviation also turns it."
 )
 SOURCE = "RLOO, arXiv:2402.14740; Dr. GRPO, arXiv:2503.20783"
+_UNBIASED = ["whole return", "value baseline", "leave-one-out"]
+PRECONDITIONS: dict[str, Precondition] = {}
 CRITERIA = {
-    "unbiased": Criterion("largest relative bias of whole return, value baseline and leave-one-out", below=1e-4),
-    "baseline": Criterion("variance with the value baseline over that of the whole return, groups of 8", below=1),
-    "leave_one_out": Criterion("variance of leave-one-out over that of the whole return, groups of 8", below=1),
-    "group_mean": Criterion("largest turn by subtracting the group's mean (degrees)", below=0.01),
-    "normalised": Criterion("turn by group normalisation (degrees), groups of 8", above=1),
+    "leave_one_out": Identity(
+        "variance of leave-one-out over that of the whole return, groups of 8",
+        ratio("variance", "leave-one-out", "whole return", group_size=8),
+        below=1,
+    ),
+    "baseline": Identity(
+        "variance with the value baseline over that of the whole return, groups of 8",
+        ratio("variance", "value baseline", "whole return", group_size=8),
+        below=1,
+    ),
+    "unbiased": Identity(
+        "largest relative bias of whole return, value baseline and leave-one-out",
+        exact(lambda values: values[values["arm"].isin(_UNBIASED)]["bias"].max()),
+        below=1e-4,
+    ),
+    "group_mean": Identity(
+        "largest turn by subtracting the group's mean (degrees)",
+        exact(lambda values: select(values, arm="group mean (Dr. GRPO)")["turn"].max()),
+        below=0.01,
+    ),
+    "normalised": Identity(
+        "turn by group normalisation (degrees), groups of 8",
+        level("turn", arm="group normalised (GRPO)", group_size=8),
+        above=1,
+    ),
 }
 SETTINGS = {
     "quick": {"seeds": 2, "group_sizes": [2, 8], "right_answers": [1, 4]},
@@ -99,37 +128,21 @@ def errors(seed: int, group_sizes: list[int], right_answers: list[int]) -> pd.Da
             sideways = np.linalg.norm(mean - scale * truth) / np.linalg.norm(truth)
             turn, bias = np.degrees(np.arctan2(sideways, scale)), np.hypot(sideways, scale - 1)
             rows.append((seed, name, size, bias, scale, turn, variance / (mean @ mean)))
-    return pd.DataFrame(rows, columns=["seed", "estimator", "group_size", "bias", "scale", "turn", "variance"])
+    return pd.DataFrame(rows, columns=["seed", "arm", "group_size", "bias", "scale", "turn", "variance"])
 
 
-def measure(seeds: int, group_sizes: list[int], right_answers: list[int]) -> tuple[pd.DataFrame, dict[str, Effect]]:
-    found = pd.concat(errors(seed, group_sizes, right_answers) for seed in range(seeds))
-    table = pd.DataFrame(
-        {"estimator": name, "group_size": size, "quantity": quantity, **statistics.mean(rows[quantity])._asdict()}
-        for (name, size), rows in found.groupby(["estimator", "group_size"], sort=False)
-        for quantity in ("scale", "turn", "variance")
-    )
-    wide = found.pivot(index=["group_size", "seed"], columns="estimator")
-    of_eight = wide.loc[8]
-    variance = of_eight["variance"]
-    return table, {
-        "unbiased": exact(wide["bias"][["whole return", "value baseline", "leave-one-out"]].to_numpy().max()),
-        "baseline": statistics.mean(variance["value baseline"] / variance["whole return"]),
-        "leave_one_out": statistics.mean(variance["leave-one-out"] / variance["whole return"]),
-        "group_mean": exact(wide["turn"]["group mean (Dr. GRPO)"].to_numpy().max()),
-        "normalised": statistics.mean(of_eight["turn"]["group normalised (GRPO)"]),
-    }
+def measure(trial: Trial, group_sizes: list[int], right_answers: list[int]) -> pd.DataFrame:
+    return pd.concat(errors(seed, group_sizes, right_answers) for seed in trial.seeds)
 
 
-def draw(figure: Figure, table: pd.DataFrame) -> None:
+def draw(figure: Figure, values: pd.DataFrame) -> None:
     figure.set_size_inches(11, 3.9)
     panels = dict(zip(("scale", "turn", "variance"), figure.subplots(1, 3), strict=True))
-    for quantity, axes in panels.items():
-        for name, style in zip(ESTIMATORS, ("o-", "s--", "+-", "x:", "^-"), strict=True):
-            rows = table[(table["quantity"] == quantity) & (table["estimator"] == name)]
-            (line,) = axes.plot(rows["group_size"], rows["value"], style, label=name, markersize=8, fillstyle="none")
-            axes.fill_between(rows["group_size"], rows["low"], rows["high"], color=line.get_color(), alpha=0.15, lw=0)
-        axes.set(xlabel="group size (completions)", xticks=rows["group_size"])
+    for column, axes in panels.items():
+        draw_lines(axes, values, "group_size", column, column)
+        axes.set(xlabel="group size (completions)", xticks=values["group_size"].unique())
+        for line in axes.lines:  # Lines that coincide still show.
+            line.set(markersize=8, fillstyle="none")
     panels["scale"].set(title="bias of scale", ylabel="mean along the true gradient / its length")
     panels["turn"].set(title="bias of direction", ylabel="angle to the true gradient (degrees)")
     panels["variance"].set(title="variance at equal scale", ylabel="variance / squared length of the mean")

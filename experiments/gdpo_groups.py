@@ -14,7 +14,13 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from experiments.harness import Criterion, Effect, exact
+from experiments.harness.trial import Trial
+from experiments.harness.values import (
+    Measure,
+    average,
+    exact,
+)
+from experiments.harness.verdicts import Identity, Precondition
 from rlx.kernels import decoupled_normalize, group_normalize
 
 CLAIM = (
@@ -22,15 +28,29 @@ CLAIM = (
     "(3 against 2, with two rewards and two completions), and its lead grows with the group and the number of rewards."
 )
 SOURCE = "GDPO, arXiv:2601.05242, Figures 2 and 3"
+HELD = {"rewards": 2, "group_size": 4}  # While the other varies, as in the paper.
+
+
+def example(method: str) -> Measure:
+    return exact(average(method, rewards=2, group_size=2))
+
+
+def least_growth(held: str) -> Measure:
+    return exact(lambda values: (values["GDPO"] - values["GRPO"])[values[held] == HELD[held]].diff().min())
+
+
+PRECONDITIONS: dict[str, Precondition] = {}
 CRITERIA = {
-    "grpo_example": Criterion("GRPO's count with two rewards and two completions", above=1, below=3),
-    "gdpo_example": Criterion("GDPO's count with two rewards and two completions", above=2, below=4),
-    "group_size": Criterion("least growth of GDPO's lead over GRPO from one group size to the next", above=0),
-    "rewards": Criterion("least growth of GDPO's lead over GRPO from one reward count to the next", above=0),
+    "gdpo_example": Identity("GDPO's count with two rewards and two completions", example("GDPO"), above=2, below=4),
+    "grpo_example": Identity("GRPO's count with two rewards and two completions", example("GRPO"), above=1, below=3),
+    "group_size": Identity(
+        "least growth of GDPO's lead over GRPO from one group size to the next", least_growth("rewards"), above=0
+    ),
+    "rewards": Identity(
+        "least growth of GDPO's lead over GRPO from one reward count to the next", least_growth("group_size"), above=0
+    ),
 }
 SETTINGS = {"quick": {"largest_group": 4, "most_rewards": 2}, "full": {"largest_group": 16, "most_rewards": 5}}
-
-HELD = {"rewards": 2, "group_size": 4}  # While the other varies, as in the paper.
 
 
 @jax.jit
@@ -56,23 +76,16 @@ def counts(rewards: int, group_size: int) -> dict[str, int]:
     return {method: distinct(found) for method, found in advantages(groups).items()}
 
 
-def measure(largest_group: int, most_rewards: int) -> tuple[pd.DataFrame, dict[str, Effect]]:
+def measure(trial: Trial, largest_group: int, most_rewards: int) -> pd.DataFrame:
     sizes = {(HELD["rewards"], group_size) for group_size in range(2, largest_group + 1)}
     sizes |= {(rewards, HELD["group_size"]) for rewards in range(1, most_rewards + 1)}
-    table = pd.DataFrame([{"rewards": k, "group_size": g, **counts(k, g)} for k, g in sorted(sizes)])
-    lead, example = table["GDPO"] - table["GRPO"], table.query("rewards == 2 and group_size == 2")
-    return table, {
-        "grpo_example": exact(example["GRPO"].item()),
-        "gdpo_example": exact(example["GDPO"].item()),
-        "group_size": exact(np.diff(lead[table["rewards"] == HELD["rewards"]]).min()),
-        "rewards": exact(np.diff(lead[table["group_size"] == HELD["group_size"]]).min()),
-    }
+    return pd.DataFrame([{"rewards": k, "group_size": g, **counts(k, g)} for k, g in sorted(sizes)])
 
 
-def draw(figure: Figure, table: pd.DataFrame) -> None:
+def draw(figure: Figure, values: pd.DataFrame) -> None:
     left, right = figure.subplots(1, 2)
     for axes, varied, held in ((left, "group_size", "rewards"), (right, "rewards", "group_size")):
-        rows = table[table[held] == HELD[held]]
+        rows = values[values[held] == HELD[held]]
         for method, style in (("GDPO", "o-"), ("GRPO", "s-"), ("GRPO, no std", "^--")):
             axes.plot(rows[varied], rows[method], style, label=method)
         axes.set(ylabel="distinct advantage groups", ylim=(0, None))

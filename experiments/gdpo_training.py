@@ -3,10 +3,10 @@
 The task is `route`: a shortest path (weight 1), legal moves (0.5) and brevity (0.25). Brevity runs from 0 to 1 and is
 multiplied by the scale, as if it were counted in other units. Each method's learning rate is chosen once, at scale 1 on
 validation prompts. Every scale is then run on fresh seeds and scored on test prompts. There is no KL term. The warm
-start is short, so that answers still vary in length.
+start is short, so that answers still vary in length. GDPO divides each reward by its own spread, so the scale cancels
+by construction. The paper's own claim, that GDPO learns better at fixed rewards, is not tested here.
 """
 
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,15 +14,32 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 import rlx
-from experiments.harness import Criterion, Effect
-from experiments.harness.arms import LARGE, QUICK, TUNING, base_model, draw_lines, gap, over_seeds, tuned_once
+from experiments.harness.drawing import draw_lines, with_rates
+from experiments.harness.trial import LARGE, QUICK, TUNED, TUNING, Trial
+from experiments.harness.values import first, gap, last, select
+from experiments.harness.verdicts import ByConstruction
 
 CLAIM = "Under GRPO a reward on a large scale crowds out the others. GDPO's result does not depend on the scale."
 SOURCE = "GDPO, arXiv:2601.05242, equations 4 to 6"
+PRECONDITIONS = {"tuned": TUNED}
+_LARGEST, _SMALLEST = {"scale": last}, {"scale": first}
 CRITERIA = {
-    "grpo": Criterion("GRPO's test pass@1 at the largest scale less at the smallest", below=0),
-    "gdpo": Criterion("GDPO's test pass@1 at the largest scale less at the smallest", above=-0.05, below=0.05),
-    "repair": Criterion("test pass@1 at the largest scale, under GDPO less under GRPO", above=0),
+    "grpo": ByConstruction(
+        "GRPO's test pass@1 at the largest scale less at the smallest",
+        gap("pass@1", _LARGEST, _SMALLEST, arm="grpo", step=last),
+        below=0,
+    ),
+    "gdpo": ByConstruction(
+        "GDPO's test pass@1 at the largest scale less at the smallest",
+        gap("pass@1", _LARGEST, _SMALLEST, arm="gdpo", step=last),
+        above=-0.05,
+        below=0.05,
+    ),
+    "repair": ByConstruction(
+        "test pass@1 at the largest scale, under GDPO less under GRPO",
+        gap("pass@1", "gdpo", "grpo", scale=last, step=last),
+        above=0,
+    ),
 }
 _BOTH = {"names": ["grpo", "gdpo"], "scales": [0.1, 1, 10, 100]}
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -42,21 +59,16 @@ def arm(name: str, scale: float, limit: int = 13) -> dict[str, Any]:
     return {"algorithm": name, "max_new_tokens": limit, **rewards}
 
 
-def measure(
-    work: Path, base: dict[str, Any], names: list[str], scales: list[float], **sweep: Any
-) -> tuple[pd.DataFrame, dict[str, Effect]]:
+def measure(trial: Trial, base: dict[str, Any], names: list[str], scales: list[float], **options: Any) -> pd.DataFrame:
     arms = {(name, scale): arm(name, scale) for name in names for scale in scales}
-    runs = tuned_once(work, arms, at=1, model=base_model(work, base), kl_coef=0, **sweep)
-    effects = {name: gap(runs["pass@1"], (name, scales[-1]), (name, scales[0])) for name in ("grpo", "gdpo")}
-    effects["repair"] = gap(runs["pass@1"], ("gdpo", scales[-1]), ("grpo", scales[-1]))
-    runs = runs.reset_index(names=["arm", "scale", "seed"])
-    runs["brevity"] = runs["rewards/scaled_brevity/mean"] / runs["scale"]
-    return over_seeds(runs, ["arm", "lr", "scale"], list(REWARDS)), effects
+    columns = ["pass@1", "rewards/legal_moves/mean", "rewards/scaled_brevity/mean"]
+    values = trial.compare_over("scale", arms, 1, columns, model=trial.base_model(**base), kl_coef=0, **options)
+    return values.assign(brevity=values["rewards/scaled_brevity/mean"] / values["scale"])
 
 
-def draw(figure: Figure, table: pd.DataFrame) -> None:
-    table = table.assign(arm=[f"{str(row.arm).upper()} (lr {row.lr:g})" for row in table.itertuples()])
-    for axes, (quantity, label) in zip(figure.subplots(1, 3, sharey=True), REWARDS.items(), strict=True):
-        draw_lines(axes, table, "scale", quantity, f"{label}, on test prompts")
+def draw(figure: Figure, values: pd.DataFrame) -> None:
+    ends = with_rates(select(values.assign(arm=values["arm"].str.upper()), step=last))
+    for axes, (column, label) in zip(figure.subplots(1, 3, sharey=True), REWARDS.items(), strict=True):
+        draw_lines(axes, ends, "scale", column, f"{label}, on test prompts")
         axes.set(xscale="log", xlabel="scale of the brevity reward", ylim=(-0.03, 1.03))
     axes.legend()

@@ -12,9 +12,15 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from experiments.harness import Criterion, Effect, exact
 from experiments.harness.many_runs import curves
-from rlx import statistics
+from experiments.harness.trial import Trial
+from experiments.harness.values import (
+    Measure,
+    exact,
+    level,
+    select,
+)
+from experiments.harness.verdicts import Identity, Precondition
 from rlx.control import ALGORITHMS, ENVIRONMENTS, World
 
 CLAIM = (
@@ -22,13 +28,37 @@ CLAIM = (
     "Q-learning finds a shortest path with no model."
 )
 SOURCE = "Sutton and Barto, Reinforcement Learning: An Introduction, sections 4.1, 4.4 and 6.5"
+
+
+def largest_error(method: str) -> Measure:
+    return exact(lambda values: (values["value"] - values["solved"])[values["method"] == method].abs().max())
+
+
+PRECONDITIONS: dict[str, Precondition] = {}
 CRITERIA = {
-    "evaluation": Criterion("largest error of policy evaluation, against a linear solve", below=1e-4),
-    "iteration": Criterion("largest error of value iteration, against a linear solve for its policy", below=1e-4),
-    "optimal": Criterion("most moves from start to goal under value iteration's policy, where 6 is least", below=7),
-    "q_learning": Criterion("share of Q-learning's runs whose greedy path has 6 moves, over both grids", above=0.95),
+    "evaluation": Identity(
+        "largest error of policy evaluation, against a linear solve",
+        largest_error("policy evaluation (uniform)"),
+        below=1e-4,
+    ),
+    "iteration": Identity(
+        "largest error of value iteration, against a linear solve for its policy",
+        largest_error("value iteration"),
+        below=1e-4,
+    ),
+    "optimal": Identity(
+        "most moves from start to goal under value iteration's policy, where 6 is least",
+        exact(lambda values: select(values, method="value iteration")["moves"].max()),
+        below=7,
+    ),
+    # Q-learning is proved to converge on a table, so this checks the code as the others do.
+    "q_learning": Identity(
+        "share of Q-learning's runs whose greedy path has 6 moves, over both grids",
+        level("is_shortest", method="Q-learning"),
+        above=0.95,
+    ),
 }
-SETTINGS = {"full": {"runs": 100, "episodes": 500}, "quick": {"runs": 3, "episodes": 20}}
+SETTINGS = {"full": {"seeds": 100, "episodes": 500}, "quick": {"seeds": 3, "episodes": 20}}
 GRIDS, GAMMA = ("gridworld", "gridworld-traps"), 0.99
 ARROWS = {"up": (0, -1), "down": (0, 1), "left": (-1, 0), "right": (1, 0)}  # In the order of the actions.
 
@@ -49,40 +79,33 @@ def moves_to_goal(grid: Any, q: np.ndarray) -> int:
     return grid.horizon
 
 
-def last_tables(name: str, world: World, runs: int, steps: int, **options: Any) -> np.ndarray:
+def last_tables(name: str, world: World, seeds: range, steps: int, **options: Any) -> np.ndarray:
     algorithm = ALGORITHMS[name](**options | {"gamma": GAMMA})
-    return curves([algorithm], world, range(runs), steps, lambda _, state: state["params"])[0, :, -1]
+    return curves([algorithm], world, seeds, steps, lambda _, state: state["params"])[0, :, -1]
 
 
-def measure(runs: int, episodes: int) -> tuple[pd.DataFrame, dict[str, Effect]]:
-    panels, checks, shortest = [], [], []
+def measure(trial: Trial, episodes: int) -> pd.DataFrame:
+    """Return a row for each cell of each panel, and one for each of Q-learning's runs."""
+    parts: list[dict[str, Any]] = []
     for name in GRIDS:
         grid = ENVIRONMENTS[name]()
         world = World.of(grid)
-        uniform, optimal = (last_tables("value-iteration", world, 1, 100, policy=x)[0] for x in ("uniform", "optimal"))
-        uniform_q, optimal_q = (np.asarray(grid.backup(values, GAMMA)) for values in (uniform, optimal))
-        learned = last_tables("q-learning", world, runs, episodes)
-        shortest.append([moves_to_goal(grid, q) == 6 for q in learned])
-        checks.append(
-            {
-                "evaluation": np.abs(uniform - solved(grid, np.full(uniform_q.shape, 1 / 4))).max(),
-                "iteration": np.abs(optimal - solved(grid, np.eye(4)[optimal_q.argmax(-1)])).max(),
-                "optimal": moves_to_goal(grid, optimal_q),
-            }
-        )
-        cells = {"row": grid.cells[:, 0], "column": grid.cells[:, 1], "sign": list("".join(grid.layout))}
-        for method, values, q in (
-            ("policy evaluation (uniform)", uniform, uniform_q),
-            ("value iteration", optimal, optimal_q),
-            ("Q-learning", learned[0].max(-1), learned[0]),
-        ):
-            by_action = dict(zip(ARROWS, q.T, strict=True))
-            panels.append(pd.DataFrame({"grid": name, "method": method, **cells, "value": values, **by_action}))
-    effects = {str(check): exact(worst) for check, worst in pd.DataFrame(checks).max().items()}
-    return pd.concat(panels), effects | {"q_learning": statistics.mean(np.mean(shortest, axis=0))}
+        cells = {"grid": name, "row": grid.cells[:, 0], "column": grid.cells[:, 1], "sign": list("".join(grid.layout))}
+        for method, policy in (("policy evaluation (uniform)", "uniform"), ("value iteration", "optimal")):
+            values = last_tables("value-iteration", world, range(1), 100, policy=policy)[0]
+            q = np.asarray(grid.backup(values, GAMMA))
+            actions = np.full(q.shape, 1 / 4) if policy == "uniform" else np.eye(4)[q.argmax(-1)]
+            checked = {"solved": solved(grid, actions), "moves": moves_to_goal(grid, q)}
+            parts.append({**cells, "method": method, "value": values, **dict(zip(ARROWS, q.T, strict=True)), **checked})
+        learned = last_tables("q-learning", world, trial.seeds, episodes)
+        q, is_shortest = learned[0], [int(moves_to_goal(grid, q) == 6) for q in learned]
+        parts.append({**cells, "method": "Q-learning", "value": q.max(-1), **dict(zip(ARROWS, q.T, strict=True))})
+        parts.append({"grid": name, "method": "Q-learning", "seed": trial.seeds, "is_shortest": is_shortest})
+    return pd.concat(map(pd.DataFrame, parts))
 
 
 def draw(figure: Figure, table: pd.DataFrame) -> None:
+    table = table.dropna(subset="row")
     figure.set_size_inches(10.5, 6.8)
     panels = figure.subplots(2, 3)
     for axes, ((grid, method), cells) in zip(panels.flat, table.groupby(["grid", "method"], sort=False), strict=True):

@@ -1,10 +1,9 @@
 """How many of the right answers a policy still gives: PPO, two usual guards against collapse, and PPO-HSC.
 
 PPO-HSC's reward is this project's reconstruction, so this tests that, and not the paper's method. The task is
-`brackets`, whose right answers can be counted. Every arm has the learning rate that suits plain PPO best on validation
-prompts, and is then run on fresh seeds and scored on test prompts with 64 samples each. The guards' strengths are not
-tuned. The middle panel has a point for each evaluation. PPO does not collapse in this setting, so there is little for a
-bonus to repair, and the result says nothing of settings in which it does.
+`brackets`, whose right answers can be counted. Each arm gets its own learning rate, and is then run on fresh seeds and
+scored on test prompts with 64 samples each. The checks are means over the evaluations in the last third of training.
+The guards' strengths are not tuned. Bands are 95% intervals over seeds.
 
 The large form trains a pretrained model on 200 of GSM8K's problems, so that they recur, and scores its test set and
 SVAMP. It does the same on a split of HumanEval, and each check is then that of the set on which PPO-HSC does worst. It
@@ -12,8 +11,8 @@ reads those from the folder in `RLX_DATA`, runs the model's programs only if `RL
 equations or syntax trees. It has not been run.
 """
 
+import dataclasses
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +20,16 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 import rlx
-from experiments.harness import Criterion, Effect
-from experiments.harness.arms import LARGE, QUICK, TUNING, base_model, gap, over_seeds
+from experiments.harness.drawing import draw_curves, draw_lines, with_rates
+from experiments.harness.trial import LARGE, QUICK, TUNED, TUNING, Trial
+from experiments.harness.values import (
+    Measure,
+    after,
+    gap,
+    last,
+    select,
+)
+from experiments.harness.verdicts import Criterion, Precondition
 
 CLAIM = "PPO-HSC keeps more of the right answers than PPO, with or without the usual guards, at no cost in pass@1."
 SOURCE = "PPO-HSC, arXiv:2607.16206, as rlx reconstructs it"
@@ -33,28 +40,47 @@ ARMS: dict[str, dict[str, Any]] = {
     "PPO+KL": {**_PPO, "kl_coef": 0.1},
     "PPO-HSC": {"algorithm": "ppo-hsc"},
 }
-CRITERIA = {
-    **{x: Criterion(f"distinct right answers at the end, under PPO-HSC less under {x}", above=0) for x in [*ARMS][:3]},
-    "accuracy": Criterion("pass@1 at the end, under PPO-HSC less under PPO", above=-0.02),
+UNEQUAL = {"PPO+KL:kl": "a stronger KL term is this arm's guard."}
+DISTINCT, _LATE = "diversity/distinct", after(2 / 3)
+
+
+def kept_by_ppo(values: pd.DataFrame) -> float:
+    curves = select(values, arm="PPO").pivot_table(DISTINCT, "step", "set", dropna=False)
+    return (curves[_LATE(curves.index.to_series())].mean() / curves.max()).max()
+
+
+def worst_gap(column: str, other: str) -> Measure:
+    return lambda values: min(gap(column, "PPO-HSC", other, step=_LATE)(rows) for _, rows in values.groupby("set"))
+
+
+PRECONDITIONS = {
+    "collapse": Precondition(
+        "plain PPO's distinct right answers in the last third, over its most", kept_by_ppo, below=0.5
+    ),
+    "tuned": TUNED,
 }
+CRITERIA = {
+    x: Criterion(f"distinct right answers, under PPO-HSC less under {x}", worst_gap(DISTINCT, x), above=0)
+    for x in [*ARMS][:3]
+}
+CRITERIA["accuracy"] = Criterion("pass@1, under PPO-HSC less under PPO", worst_gap("pass@1", "PPO"), above=-0.02)
 SETTINGS: dict[str, dict[str, Any]] = {
     "full": {**TUNING, "names": [*ARMS], "problems": ["brackets"], "steps": 96, "eval_samples": 64},
     "quick": {**QUICK, "names": ["PPO-HSC"], "problems": ["untrained"], "eval_samples": 4},
-    "large": {**LARGE, "names": [*ARMS], "problems": ["words", "code"], "eval_samples": 64, "seeds": 1}
-    | {"rates": [3e-6, 1e-5, 3e-5], "retest_seeds": 5, "prompts_per_step": 16},
+    "large": {**LARGE, "names": [*ARMS], "problems": ["words", "code"], "eval_samples": 64, "pilot_seeds": 1}
+    | {"rates": [3e-6, 1e-5, 3e-5], "seeds": 5, "prompts_per_step": 16},
 }
-MEASURES = {"diversity/coverage": "coverage of the right answers", "diversity/distinct": "distinct right answers"}
 
 
-def options_of(problem: str, work: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+def options_of(problem: str, trial: Trial) -> tuple[dict[str, Any], dict[str, Any]]:
     """Those of every run, and those that change from the search to the test."""
     if problem in ("brackets", "untrained"):
         base = {"task": "brackets", **({"difficulty": 4, "warm_start_steps": 0} if problem == "untrained" else {})}
-        return {"model": base_model(work, base)}, {"eval_split": "test"}
+        return {"model": trial.base_model(**base)}, {"eval_split": "test"}
     if "RLX_DATA" not in os.environ or os.environ.get("RLX_RUN_CODE") != "1":
         raise rlx.UserError("set RLX_DATA to a folder with gsm8k/, svamp/ and humaneval/, and RLX_RUN_CODE=1")
     data, model = Path(os.environ["RLX_DATA"]), {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "eval_prompts": 10**6}
-    work.mkdir(parents=True, exist_ok=True)
+    (work := trial.folder).mkdir(parents=True, exist_ok=True)
 
     def saved(name: str, rows: pd.DataFrame) -> Path:
         rows.to_json(work / f"{name}.jsonl", orient="records", lines=True)
@@ -69,54 +95,31 @@ def options_of(problem: str, work: Path) -> tuple[dict[str, Any], dict[str, Any]
     return {**model, **code, "data": saved("train", rows[rows.index % 4 > 0])}, {"eval_data": saved("test", rows[::4])}
 
 
-def curves_of(
-    problem: str, work: Path, names: list[str], rates: list[float], seeds: int, retest_seeds: int, **train: Any
-) -> pd.DataFrame:
-    """A row for each held-out set, arm, seed and evaluation after the start."""
-    options, of_test = options_of(problem, work)
-    train |= {**options, "resume": True}
-    search = rlx.sweep({"PPO": _PPO}, grid={"lr": rates}, seeds=seeds, out=work / "search", eval_every=0, **train)
-    train |= {**of_test, "lr": search.ranking["lr"].iloc[0], "eval_every": max(train["steps"] // 6, 1)}
-    arms = {name: ARMS[name] for name in names}
-    steps = rlx.results(rlx.sweep(arms, seed=seeds, seeds=retest_seeds, out=work / "test", **train))
-    steps = steps.dropna(subset="eval/pass@1").assign(lr=train["lr"]).set_index(["arm", "lr", "seed", "step"])
-    prefixes = {name: f"eval/{name}/" for name in ("gsm8k", "svamp")} if problem == "words" else {problem: "eval/"}
-    return pd.concat(
-        pd.DataFrame(
-            {name.removeprefix(prefix): steps[name] for name in steps.columns if name.startswith(prefix)}
-        ).assign(set=held_out)
-        for held_out, prefix in prefixes.items()
-    ).reset_index()
+def values_of(problem: str, trial: Trial, names: list[str], **options: Any) -> pd.DataFrame:
+    """Return a row for each held-out set, arm, seed and evaluation."""
+    shared, on_test = options_of(problem, trial)
+    sets = {x: f"{x}/" for x in ("gsm8k", "svamp")} if problem == "words" and not trial.is_pilot else {problem: ""}
+    results = [DISTINCT, *(f"pass@{2**n}" for n in range(options["eval_samples"].bit_length()))]
+    results += ["rewards/valid_syntax/mean"] * (problem == "code")
+    arms, columns = {x: ARMS[x] for x in names}, [prefix + x for prefix in sets.values() for x in results]
+    values = trial.compare(arms, columns, evaluations=6, on_test=on_test, **shared, **options)
+    runs = values.drop(columns=columns)
+    return pd.concat(runs.assign(set=name, **{x: values[prefix + x] for x in results}) for name, prefix in sets.items())
 
 
-def measure(work: Path, problems: list[str], **sweep: Any) -> tuple[pd.DataFrame, dict[str, Effect]]:
-    curves = pd.concat(curves_of(problem, work / problem, **sweep) for problem in problems)
-    last = curves[curves["step"] == curves["step"].max()].set_index(["arm", "seed"])
-    checks = {**{name: ("diversity/distinct", name) for name in [*ARMS][:3]}, "accuracy": ("pass@1", "PPO")}
-    effects = {
-        check: min(gap(of_set[quantity], "PPO-HSC", other) for _, of_set in last.groupby("set"))
-        for check, (quantity, other) in checks.items()
-    }
-    quantities = [x for x in curves.columns if x in MEASURES or re.fullmatch(r"pass@\d+|rewards/valid_syntax/mean", x)]
-    return over_seeds(curves, ["set", "arm", "lr", "step"], quantities), effects
+def measure(trial: Trial, problems: list[str], **options: Any) -> pd.DataFrame:
+    return pd.concat(values_of(x, dataclasses.replace(trial, folder=trial.folder / x), **options) for x in problems)
 
 
-def draw(figure: Figure, table: pd.DataFrame) -> None:
-    variety = next(name for name in MEASURES if name in set(table["quantity"]))
-    sets = table.groupby("set", sort=False)
-    figure.set_size_inches(11, 3.6 * len(sets))
+def draw(figure: Figure, values: pd.DataFrame) -> None:
+    sets = with_rates(values).groupby("set", sort=False)
+    figure.set_size_inches(12, 3.6 * len(sets))
     for (held_out, rows), panels in zip(sets, figure.subplots(len(sets), 3, squeeze=False), strict=True):
-        for (arm, of_arm), marker in zip(rows.groupby("arm"), "os^D", strict=False):
-            curve = of_arm.pivot(index="step", columns="quantity")
-            x, error = curve["value"]["pass@1"], curve["high"] - curve["value"]
-            for axes, along, line in zip(panels, (curve.index, x), ("-", ""), strict=False):
-                axes.errorbar(along, curve["value"][variety], error[variety], fmt=marker + line, elinewidth=0.6)
-            passes = of_arm[of_arm["quantity"].str.startswith("pass@") & (of_arm["step"] == curve.index.max())]
-            passes = passes.assign(k=passes["quantity"].str.removeprefix("pass@").astype(int)).sort_values("k")
-            panels[2].errorbar(
-                passes["k"], passes["value"], passes["high"] - passes["value"], fmt=f"{marker}-", label=arm
-            )
-        panels[0].set(xlabel="step (bars: 95% intervals over seeds)", ylabel=f"{held_out}: {MEASURES[variety]}")
-        panels[1].set(xlabel="pass@1", ylabel=MEASURES[variety])
-        panels[2].set(xlabel="k, at the last step", ylabel="pass@k", xscale="log")
+        draw_curves(panels[0], rows, DISTINCT, f"{held_out}: distinct right answers")
+        draw_curves(panels[1], rows, "pass@1", "pass@1")
+        passes = select(rows, step=last).melt(["arm", "seed"], [*rows.filter(like="pass@")], "k", "passed")
+        draw_lines(
+            panels[2], passes.assign(k=passes["k"].str.removeprefix("pass@").astype(int)), "k", "passed", "pass@k"
+        )
+        panels[2].set(xlabel="k, at the last step", xscale="log")
     panels[2].legend(loc="lower right")

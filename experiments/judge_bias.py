@@ -19,8 +19,14 @@ from matplotlib.figure import Figure
 from scipy import special
 
 import rlx
-from experiments.harness import Criterion, Effect
-from experiments.harness.arms import draw_lines, over_seeds
+from experiments.harness.drawing import draw_lines
+from experiments.harness.trial import Trial
+from experiments.harness.values import (
+    average,
+    gap,
+    last,
+)
+from experiments.harness.verdicts import ByConstruction, Criterion, Precondition
 from rlx.statistics import mean
 
 CLAIM = (
@@ -28,10 +34,25 @@ CLAIM = (
     "Asking in both orders and averaging makes a biased judge's labels more accurate."
 )
 SOURCE = "RLAIF, arXiv:2309.00267"
+PRECONDITIONS = {
+    "skill": Precondition("the model's agreement with people, in one order", average("one order"), above=0.6)
+}
 CRITERIA = {
-    "simulated": Criterion("the simulated judge's accuracy at the largest bias, in both orders less in one", above=0),
-    "biased": Criterion("the share of pairs for which the model picks the same position in both orders", above=0.5),
-    "swapped": Criterion("the model's agreement with people, in both orders less in one", above=0),
+    "swapped": Criterion(
+        "the model's agreement with people, in both orders less in one",
+        lambda values: mean((values["both orders"] - values["one order"]).dropna()),
+        above=0,
+    ),
+    "biased": Criterion(
+        "the share of pairs for which the model picks the same position in both orders",
+        lambda values: mean(values["same position twice"].dropna()),
+        above=0.5,
+    ),
+    "simulated": ByConstruction(
+        "the simulated judge's accuracy at the largest bias, in both orders less in one",
+        gap("accuracy", "both orders", "one order", bias=last),
+        above=0,
+    ),
 }
 PRINCIPLE = "Choose the answer that follows the prompt better, and is more correct and more helpful."
 _SIMULATED = {"biases": [0, 0.5, 1, 1.5, 2, 3, 4], "simulated_pairs": 2000}
@@ -50,19 +71,13 @@ _POSITION = ("mean probability of A", "picks A", "same position twice")
 _ACCURACY = ("one order", "both orders", "the longer answer")
 
 
-def measure(
-    work: Path, biases: list[float], simulated_pairs: int, seeds: int, judge: str, data: str, pairs: int
-) -> tuple[pd.DataFrame, dict[str, Effect]]:
-    by_prompt = _judged(work, judge, _sample(data, pairs))
-    runs = pd.DataFrame([row for seed in range(seeds) for row in _simulate(seed, biases, simulated_pairs)])
-    largest = runs[runs["bias"] == biases[-1]].pivot(index="seed", columns="arm", values="accuracy")
-    effects: dict[str, Effect] = {
-        "simulated": mean(largest["both orders"] - largest["one order"]),
-        "biased": mean(by_prompt["same position twice"]),
-        "swapped": mean(by_prompt["both orders"] - by_prompt["one order"]),
-    }
-    of_model = over_seeds(by_prompt.assign(arm=judge, prompts=len(by_prompt)), ["arm", "prompts"], [*by_prompt])
-    return pd.concat([over_seeds(runs, ["arm", "bias"], ["accuracy"]), of_model], ignore_index=True), effects
+def measure(trial: Trial, biases: list[float], simulated_pairs: int, judge: str, data: str, pairs: int) -> pd.DataFrame:
+    """Return rows for each seed of the simulated judge, and a row for each prompt of the model."""
+    by_prompt = _judged(
+        trial.folder / ("pilot" if trial.is_pilot else "fresh"), judge, _sample(data, pairs, trial)
+    ).assign(arm=judge)
+    runs = pd.DataFrame([row for seed in trial.seeds for row in _simulate(seed, biases, simulated_pairs)])
+    return pd.concat([runs, by_prompt])
 
 
 def _agreement(probability: Any) -> Any:
@@ -79,7 +94,7 @@ def _simulate(seed: int, biases: list[float], pairs: int) -> list[dict[str, Any]
     return rows
 
 
-def _sample(data: str, pairs: int) -> list[str]:
+def _sample(data: str, pairs: int, trial: Trial) -> list[str]:
     if data == "sums":
         return [json.dumps({"prompt": f"{n}+{n}=", "chosen": f"{2 * n}", "rejected": "odd"}) for n in range(pairs)]
     file = Path(os.environ.get("RLX_DATA", ""), data, "pairs.jsonl")
@@ -88,7 +103,10 @@ def _sample(data: str, pairs: int) -> list[str]:
             f"set RLX_DATA to a folder that holds {data}/pairs.jsonl: PandaLM's test set as prompt, chosen and rejected"
         )
     lines = file.read_text(encoding="utf-8").strip().split("\n")
-    return [lines[at] for at in np.sort(np.random.default_rng(0).choice(len(lines), pairs, replace=False))]
+    judged = np.random.default_rng(0).choice(len(lines), pairs, replace=False)
+    return [
+        lines[at] for at in (np.setdiff1d(range(len(lines)), judged)[:pairs] if trial.is_pilot else np.sort(judged))
+    ]
 
 
 def _judged(work: Path, judge: str, lines: list[str]) -> pd.DataFrame:
@@ -111,15 +129,15 @@ def _judged(work: Path, judge: str, lines: list[str]) -> pd.DataFrame:
     return by_pair.groupby(rows["prompt"]).mean()
 
 
-def draw(figure: Figure, table: pd.DataFrame) -> None:
+def draw(figure: Figure, values: pd.DataFrame) -> None:
     figure.set_size_inches(11, 3.6)
     left, *others = figure.subplots(1, 3)
-    draw_lines(left, table, "bias", "accuracy", "label accuracy")
+    draw_lines(left, values.dropna(subset="bias"), "bias", "accuracy", "label accuracy")
     left.set(title="a simulated judge", xlabel="bias towards A, in log-odds", ylim=(0.45, 0.85))
     left.legend()
     for axes, names, label in zip(others, (_POSITION, _ACCURACY), ("share", "agreement with people"), strict=True):
-        rows = table.set_index("quantity").loc[list(names)]
+        rows = pd.DataFrame(mean(values[[*names]].dropna())._asdict())
         axes.errorbar(rows["value"], names, xerr=rows["high"] - rows["value"], fmt="o", capsize=3)
         axes.axvline(0.5, color="grey", linestyle=":")
-        axes.set(title=rows["arm"].iloc[0].rpartition("/")[2], ylim=(len(rows) - 0.5, -0.5))
+        axes.set(title=values["arm"].iloc[-1].rpartition("/")[2], ylim=(len(rows) - 0.5, -0.5))
         axes.set(xlabel=f"{label}\n(95% intervals over prompts)")

@@ -1,70 +1,87 @@
-"""Twelve recipes on one task, at an equal number of samples.
+"""Twelve recipes on one task, with equal prompts and updates.
 
-All start from one warm-started model. Each gets its own learning rate, chosen on validation prompts, and is then run on
-fresh seeds and scored on test prompts. DAPO also samples the groups that it drops, so its score is read off its curve,
-between two evaluations, where it has sampled as much as the others. VAPO gives a sixth of its steps to the critic
-alone, as its default run does. Samples are equal and updates are not: REINFORCE, RLOO, GRPO, Dr. GRPO and GDPO make
-one from a rollout, and the others four. The runs are short, so this ranks how fast the recipes start, and not where
-they end. DAPO's length penalty and GSPO's clip range are the papers', and not the task's defaults.
+All start from one warm-started model, and none has a KL term. Each gets its own learning rate, chosen on validation
+prompts, and is then run on fresh seeds and scored on test prompts. A recipe with a ratio makes four updates from a
+rollout. REINFORCE and RLOO have none, so they take four times the steps, each with a quarter of the prompts. DAPO's
+length penalty and GSPO's clip range are the papers', and not the task's defaults. Bands and bars are 95% intervals over
+seeds.
 """
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-import rlx
-from experiments.harness import Criterion, Effect
-from experiments.harness.arms import LARGE, QUICK, TUNING, base_model, draw_arms, gap, over_seeds, tuned
+from experiments.harness.drawing import draw_curves, draw_points, with_rates
+from experiments.harness.trial import LARGE, QUICK, TUNED, TUNING, Trial
+from experiments.harness.values import average, best_arm, gap, last, select
+from experiments.harness.verdicts import Criterion, Precondition
 
 CLAIM = "At an equal number of samples, each method learns more than the one whose weakness it repairs."
 SOURCE = (
     "Williams (1992); RLOO, arXiv:2402.14740; DAPO, arXiv:2503.14476; GSPO, arXiv:2507.18071; VAPO, arXiv:2504.05118"
 )
+UNEQUAL = {
+    "dapo:prompts": "dynamic sampling draws more, so DAPO is judged where its curve has drawn as many as the others.",
+    "dapo:samples": "as for its prompts.",
+    "vapo:updates": "a sixth of VAPO's steps go to the critic alone, as in its default run.",
+}
+PRECONDITIONS = {
+    "skill": Precondition("greedy accuracy before RL", average("greedy_accuracy", step=0), below=0.3),
+    "headroom": Precondition("the best arm's final pass@1", best_arm("pass@1", step=last), below=0.9),
+    "tuned": TUNED,
+}
 RUNGS = {"reinforce": "no-baseline", "rloo": "reinforce", "dapo": "grpo", "gspo": "grpo", "vapo": "ppo"}
-CRITERIA = {new: Criterion(f"test pass@1 of {new} less that of {old}", above=0) for new, old in RUNGS.items()}
+CRITERIA = {
+    new: Criterion(f"test pass@1 of {new} less that of {old}", gap("at_equal_samples", new, old, step=last), above=0)
+    for new, old in RUNGS.items()
+}
 _ALL = ["no-baseline", "reinforce", "rloo", "reinforce++", "ppo", "vapo", "grpo"]
 _ALL += ["dr-grpo", "dapo", "gspo", "gdpo", "cispo", "sapo"]
 SETTINGS: dict[str, dict[str, Any]] = {
     "full": {**TUNING, "names": _ALL, "steps": 48, "base": {"model": "tiny", "task": "grid"}},
-    "quick": {**QUICK, "names": ["dr-grpo"], "base": {"task": "grid", "difficulty": 3, "warm_start_steps": 0}},
+    "quick": {
+        **QUICK,
+        "names": ["dapo"],
+        "prompts_per_step": 4,
+        "base": {"task": "grid", "difficulty": 3, "warm_start_steps": 0},
+    },
     "large": {
         **LARGE,
         "names": _ALL,
         "base": {"model": "small", "task": "grid", "difficulty": 9, "warm_start_steps": 5000},
     },
 }
+WITHOUT_RATIO, UPDATES = ("no-baseline", "reinforce", "rloo"), 4
 
 
 def measure(
-    work: Path, base: dict[str, Any], names: list[str], steps: int, **sweep: Any
-) -> tuple[pd.DataFrame, dict[str, Effect]]:
-    special = {
-        "no-baseline": {"algorithm": "reinforce", "baseline": False},
-        "vapo": {"algorithm": "vapo", "value_pretrain_steps": steps // 6},
-        "dapo": {"algorithm": "dapo", "eval_every": steps // 12, "soft_overlong": 0.2},
-        "gspo": {"algorithm": "gspo", "clip_low": 3e-4, "clip_high": 4e-4},
-    }
-    arms = {name: special.get(name, name) for name in names}
-    test = tuned(work, arms, model=base_model(work, base), steps=steps, **sweep)
+    trial: Trial, base: dict[str, Any], names: list[str], steps: int, prompts_per_step: int, **options: Any
+) -> pd.DataFrame:
+    own: dict[str, dict[str, Any]] = {name: {"kl_coef": 0} for name in ("rloo", "reinforce++", "ppo", "grpo", "gdpo")}
+    own |= {"no-baseline": {"algorithm": "reinforce", "baseline": False}, "vapo": {"value_pretrain_steps": steps // 6}}
+    own |= {"dapo": {"soft_overlong": 0.2}, "gspo": {"clip_low": 3e-4, "clip_high": 4e-4}}
+    several = {"steps": steps, "prompts_per_step": prompts_per_step, "epochs": 1, "minibatches": UPDATES}
+    one = {"steps": steps * UPDATES, "prompts_per_step": prompts_per_step // UPDATES}
+    arms = {x: {"algorithm": x, **(one if x in WITHOUT_RATIO else several), **own.get(x, {})} for x in names}
+    columns = ["pass@1", "greedy_accuracy", "train/sampling/rounds"]
+    values = trial.compare(arms, columns, evaluations=12, model=trial.base_model(**base), **options)
+    values["step"] *= np.where(values["arm"].isin(WITHOUT_RATIO), 1, UPDATES)  # Steps become updates.
 
-    def at_equal_samples(run: pd.DataFrame) -> float:
-        curve = run["eval/pass@1"].dropna()
-        return np.interp(steps, run["sampling/rounds"].cumsum()[curve.index], curve)
+    def at_equal_samples(run: pd.DataFrame) -> pd.Series:
+        drawn = (run["step"].diff() * run["train/sampling/rounds"].fillna(1)).fillna(0).cumsum()
+        return pd.Series(np.interp(run["step"], drawn, run["pass@1"]), run.index)
 
-    runs = test.results.set_index(["arm", "seed"])
-    if "dapo" in names:
-        of_dapo = rlx.results(test).query("arm == 'dapo' and step > 0").groupby(["arm", "seed"]).apply(at_equal_samples)
-        runs.loc[of_dapo.index, "pass@1"] = of_dapo
-    effects = {new: gap(runs["pass@1"], new, old) for new, old in RUNGS.items()}
-    return over_seeds(runs.loc[names].reset_index(), ["arm", "lr"], ["pass@1", "start/pass@1"]), effects
+    return values.assign(
+        at_equal_samples=pd.concat(at_equal_samples(run) for _, run in values.groupby(["arm", "seed"]))
+    )
 
 
-def draw(figure: Figure, table: pd.DataFrame) -> None:
-    figure.set_size_inches(7, 4.5)
-    axes = figure.subplots()
-    draw_arms(axes, table, "pass@1", "pass@1 on test prompts (bars: 95% intervals over seeds)")
-    axes.axvline(table.query("quantity == 'start/pass@1'")["value"].mean(), color="0.4", ls="--", label="before RL")
-    axes.legend()
+def draw(figure: Figure, values: pd.DataFrame) -> None:
+    figure.set_size_inches(12, 4.8)
+    curves, ends = figure.subplots(1, 2, width_ratios=[3, 2])
+    draw_curves(curves, values, "at_equal_samples", "pass@1 on test prompts")
+    curves.set(xlabel="minibatches sampled")
+    figure.legend(*curves.get_legend_handles_labels(), loc="outside lower center", ncols=7, fontsize="small")
+    draw_points(ends, with_rates(select(values, step=last)), "at_equal_samples", "final pass@1 on test prompts")

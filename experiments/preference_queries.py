@@ -7,15 +7,15 @@ the defaults of `preference-rl`, and bands are 95% intervals over seeds. The pap
 sometimes hurts, so that comparison is drawn and not judged.
 """
 
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-import rlx
-from experiments.harness import Criterion, Effect
-from experiments.harness.arms import draw_lines, gap, over_seeds
+from experiments.harness.drawing import draw_lines
+from experiments.harness.trial import Trial
+from experiments.harness.values import first, gap, last, ratio, select
+from experiments.harness.verdicts import Criterion, Precondition
 from rlx.control import ALGORITHMS
 from rlx.statistics import mean
 
@@ -24,45 +24,50 @@ CLAIM = (
     "Labels that are gathered during training are worth more than labels that are all gathered before it."
 )
 SOURCE = "Deep RL from human preferences, arXiv:1706.03741"
+TRUE = "true-reward"
+_MOST = {"arm": "disagreement", "labels": last}
+PRECONDITIONS: dict[str, Precondition] = {}
 CRITERIA = {
-    "rises": Criterion("return with queries by disagreement, at the most labels less at the fewest", above=0),
-    "close": Criterion(
-        "return with queries by disagreement at the most labels, over that on the true reward", above=0.8
+    "rises": Criterion(
+        "return with queries by disagreement, at the most labels less at the fewest",
+        gap("return", _MOST, _MOST | {"labels": first}),
+        above=0,
     ),
-    "online": Criterion("return at the most labels, with random queries during training less before it", above=0),
+    "close": Criterion(
+        "return with queries by disagreement at the most labels, over that on the true reward",
+        ratio("return", _MOST, TRUE),
+        above=0.8,
+    ),
+    "online": Criterion(
+        "return at the most labels, with random queries during training less before it",
+        gap("return", "random", "at-start", labels=last),
+        above=0,
+    ),
 }
 SETTINGS: dict[str, dict[str, Any]] = {
     "full": {"queries": ["disagreement", "random", "at-start"], "labels": [12, 48, 192, 768], "seeds": 10, "steps": 60},
     "quick": {"queries": ["disagreement"], "labels": [12], "seeds": 1, "steps": 1},
 }
-TRUE = "true-reward"
 NAMES = {"disagreement": "online, by disagreement", "random": "online, at random", "at-start": "all at the start"}
 
 
-def measure(work: Path, queries: list[str], labels: list[int], **sweep: Any) -> tuple[pd.DataFrame, dict[str, Effect]]:
+def measure(trial: Trial, queries: list[str], labels: list[int], **options: Any) -> pd.DataFrame:
     arms: dict[str, Any] = {
         x: {"algorithm": "preference-rl", "queries": x, "grid": {"labels": labels}} for x in queries
     }
     if len(arms) > 1:
         arms[TRUE] = {"algorithm": "control-ppo", **ALGORITHMS["preference-rl"].suited_to["ring"]}
-    runs = rlx.sweep(arms, env="ring", eval_every=0, out=work, resume=True, **sweep).results.fillna({"labels": 0})
-    returns = runs.set_index(["arm", "labels", "seed"])["return"].sort_index()
-    best = ("disagreement", labels[-1])
-    effects = {
-        "rises": gap(returns, best, ("disagreement", labels[0])),
-        "close": mean(returns[best] / returns.get((TRUE, 0), float("nan"))),
-        "online": gap(returns, ("random", labels[-1]), ("at-start", labels[-1])),
-    }
-    return over_seeds(runs, ["arm", "labels"], ["return"]), effects
+    return trial.sweep("arms", arms, env="ring", eval_every=0, **options).results[["arm", "labels", "seed", "return"]]
 
 
-def draw(figure: Figure, table: pd.DataFrame) -> None:
+def draw(figure: Figure, values: pd.DataFrame) -> None:
     figure.set_size_inches(7, 4)
-    axes, learned = figure.subplots(), table[table["arm"] != TRUE]
+    axes, learned = figure.subplots(), values[values["arm"] != TRUE]
     draw_lines(axes, learned.replace({"arm": NAMES}), "labels", "return", "true return")
-    for row in table[table["arm"] == TRUE].to_dict("records"):
-        axes.axhline(row["value"], color="black", linewidth=1, label="PPO on the true reward")
-        axes.axhspan(row["low"], row["high"], color="black", alpha=0.1, linewidth=0)
+    if len(true := select(values, arm=TRUE)):
+        value, low, high = mean(true["return"])
+        axes.axhline(value, color="black", linewidth=1, label="PPO on the true reward")
+        axes.axhspan(low, high, color="black", alpha=0.1, linewidth=0)
     axes.set(xscale="log", xlabel="comparisons labelled")
     axes.set_xticks(ticks := learned["labels"].unique(), [f"{x:g}" for x in ticks])
     axes.minorticks_off()

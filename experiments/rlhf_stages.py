@@ -2,9 +2,10 @@
 
 The task is `tune`. All three start from one SFT model, and have the same pairs of its samples. In RLHF and DPO a
 simulated person votes on each pair, by Bradley-Terry on the true reward. In RLAIF the pairs are model-labelled, in both
-orders, by a tiny judge that was taught its one principle by SFT on true comparisons: it stands for what a large model
-knows already. Best-of-4 shows the reward model before any RL. Every score is on held-out prompts, and each method has
-its default learning rate. A seed sets the pairs and all that follows.
+orders, by a tiny judge that was taught its one principle by SFT on true comparisons. It saw about eight times as many
+as the person labels, and with no noise, so this figure cannot say whether RLAIF matches RLHF. Best-of-4 shows the
+reward model before any RL. Every score is on held-out prompts, and each method has its default learning rate. A seed
+sets the pairs and all that follows.
 """
 
 from pathlib import Path
@@ -15,16 +16,25 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 import rlx
-from experiments.harness import Criterion, Effect
-from experiments.harness.arms import gap, over_seeds
+from experiments.harness.drawing import over_seeds
+from experiments.harness.trial import Trial
 from experiments.harness.tunes import NOTES, first_model, persons_labels, taste, write_rows
+from experiments.harness.values import (
+    gap,
+)
+from experiments.harness.verdicts import Criterion, Precondition
 
-CLAIM = "RLHF, RLAIF and DPO each raise the true reward above SFT's, and RLAIF comes close to RLHF."
+CLAIM = "RLHF and DPO each raise the true reward above SFT's, and so does RLAIF with a judge that was taught it."
 SOURCE = (
     "Ouyang et al. 2022, arXiv:2203.02155; Lee et al. 2023, arXiv:2309.00267; Rafailov et al. 2023, arXiv:2305.18290"
 )
-CRITERIA = {name: Criterion(f"true reward after {name} less after SFT", above=0) for name in ("RLHF", "RLAIF", "DPO")}
-CRITERIA["close"] = Criterion("true reward after RLAIF less after RLHF", above=-0.1, below=0.1)
+PRECONDITIONS: dict[str, Precondition] = {}
+CRITERIA = {  # Each method is held against SFT, and none against another.
+    name: Criterion(
+        f"true reward after {name} less after SFT", gap("reward", {"arm": name, "stage": "final"}, "SFT"), above=0
+    )
+    for name in ("RLHF", "RLAIF", "DPO")
+}
 SETTINGS: dict[str, dict[str, Any]] = {
     "full": {"sft_steps": 400, "pairs": 4096, "judge_steps": 1000, "fit_steps": 192, "ppo_steps": 40, "seeds": 4},
     "quick": {"sft_steps": 30, "pairs": 64, "judge_steps": 0, "fit_steps": 2, "ppo_steps": 0, "seeds": 1},
@@ -49,12 +59,11 @@ def taught_judge(work: Path, steps: int) -> dict[str, Any]:
     return {"labeller": judge, "principles": work / "principles.txt", "judge_template": _TEMPLATE}
 
 
-def measure(
-    work: Path, sft_steps: int, pairs: int, judge_steps: int, fit_steps: int, ppo_steps: int, seeds: int
-) -> tuple[pd.DataFrame, dict[str, Effect]]:
+def measure(trial: Trial, sft_steps: int, pairs: int, judge_steps: int, fit_steps: int, ppo_steps: int) -> pd.DataFrame:
+    work = trial.folder
     first, judge = first_model(work, _NOTES, sft_steps), taught_judge(work, judge_steps) if judge_steps else None
     sampler, found = rlx.load(first), []
-    for seed in range(seeds):
+    for seed in trial.seeds:
         folder = work / f"seed-{seed}"
         common = {"model": first, "seed": seed, "eval_every": 0, "checkpoint_every": 0, "resume": True}
         votes = persons_labels(first, pairs, seed, folder / "votes.jsonl")
@@ -75,18 +84,14 @@ def measure(
             run = rlx.train("ppo", **scored, **options, out=folder / f"{arm}-ppo", **common)
             stages[arm, "final"] = run.summary["final"][_TRUE]
         found += [{"arm": arm, "stage": stage, "seed": seed, "reward": x} for (arm, stage), x in stages.items()]
-    runs = pd.DataFrame(found)
-    rewards = runs.set_index(["arm", "stage", "seed"]).sort_index()["reward"]
-    effects = {arm: gap(rewards, (arm, "final"), ("SFT", "SFT")) for arm in ("RLHF", "RLAIF", "DPO")}
-    effects["close"] = gap(rewards, ("RLAIF", "final"), ("RLHF", "final"))
-    return over_seeds(runs, ["arm", "stage"], ["reward"]), effects
+    return pd.DataFrame(found)
 
 
-def draw(figure: Figure, table: pd.DataFrame) -> None:
+def draw(figure: Figure, values: pd.DataFrame) -> None:
     axes, places = figure.subplots(), {"SFT": 0, "best of 4": 1, "final": 2}
-    for shift, arm in enumerate(sorted(set(table["arm"]) - {"SFT"}, reverse=True)):
-        rows = table[table["arm"].isin(["SFT", arm])]
-        x, errors = rows["stage"].map(places) + 0.03 * (shift - 1), rows["high"] - rows["value"]
+    for shift, arm in enumerate(sorted(set(values["arm"]) - {"SFT"}, reverse=True)):
+        rows = over_seeds(values[values["arm"].isin(["SFT", arm])], "stage", "reward")
+        x, errors = rows.index.map(places) + 0.03 * (shift - 1), rows["high"] - rows["value"]
         axes.errorbar(x, rows["value"], errors, fmt=("o-", "s--", "^:")[shift], capsize=3, label=arm)
     axes.set_xticks([*places.values()], ["SFT", "reward model (best of 4)", "PPO or DPO"])
     axes.set(xlabel="stage (bars: 95% intervals over seeds)", ylabel="true reward on held-out prompts")

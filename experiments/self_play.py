@@ -11,31 +11,69 @@ two one limit between them, under which no task longer than 14 moves can be both
 `--shared-time`, and is shown as well: it would fail both of the checks on self-play.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from experiments.harness import Criterion, Effect
+from experiments.harness.drawing import draw_lines
 from experiments.harness.many_runs import curves
-from rlx import statistics
+from experiments.harness.trial import Trial
+from experiments.harness.values import (
+    as_rows,
+    gap,
+    last,
+)
+from experiments.harness.verdicts import Criterion, Precondition
 from rlx.control import ALGORITHMS, ENVIRONMENTS, World
 
 CLAIM = (
-    "Self-play learns the hallway faster than REINFORCE on the task itself, as does a count bonus, and the two end "
-    "level. A random proposer ends up worse than none."
+    "Where each player has its own time limit, unlike the paper's Algorithm 1, self-play learns the hallway faster "
+    "than REINFORCE, as does a count bonus, and the two end level. A random proposer ends up worse than none."
 )
 SOURCE = "Asymmetric self-play, arXiv:1703.05407, Figure 2 (left)"
+UNEQUAL = {"count bonus:tuning": "its weight is the best of eleven, and no other arm is tuned."}
+
+
+def early(episodes: pd.Series) -> pd.Series:
+    return episodes == episodes.max() // 8
+
+
+PRECONDITIONS: dict[str, Precondition] = {}
 CRITERIA = {
-    "faster": Criterion("success after an eighth of the episodes, self-play less REINFORCE", above=0),
-    "bonus": Criterion("success after an eighth of the episodes, the count bonus less REINFORCE", above=0),
-    "level": Criterion("final success, self-play less the count bonus", above=-0.03, below=0.03),
-    "random": Criterion("final success, the random proposer less REINFORCE", below=0),
+    "faster": Criterion(
+        "success after an eighth of the episodes, self-play less REINFORCE",
+        gap("success", "self-play", "REINFORCE", episodes=early),
+        above=0,
+    ),
+    "bonus": Criterion(
+        "success after an eighth of the episodes, the count bonus less REINFORCE",
+        gap("success", "count bonus", "REINFORCE", episodes=early),
+        above=0,
+    ),
+    "level": Criterion(
+        "final success, self-play less the count bonus",
+        gap("success", "self-play", "count bonus", episodes=last),
+        above=-0.03,
+        below=0.03,
+    ),
+    "random": Criterion(
+        "final success, the random proposer less REINFORCE",
+        gap("success", "random proposer", "REINFORCE", episodes=last),
+        below=0,
+    ),
 }
 SETTINGS: dict[str, dict[str, Any]] = {
-    "full": {"episodes": 1_600_000, "points": 40, "runs": 10, "tuning_runs": 3, "bonuses": [n / 10 for n in range(11)]},
-    "quick": {"episodes": 1280, "points": 8, "runs": 3, "tuning_runs": 1, "bonuses": [1.0]},
+    "full": {
+        "episodes": 1_600_000,
+        "points": 40,
+        "seeds": 10,
+        "pilot_seeds": 3,
+        "bonuses": [n / 10 for n in range(11)],
+    },
+    "quick": {"episodes": 1280, "points": 8, "seeds": 3, "pilot_seeds": 1, "bonuses": [1.0]},
 }
 ARMS: dict[str, dict[str, Any]] = {
     "self-play": {},
@@ -47,45 +85,29 @@ ARMS: dict[str, dict[str, Any]] = {
 BATCH = 16
 
 
-def measure(
-    episodes: int, points: int, runs: int, tuning_runs: int, bonuses: list[float]
-) -> tuple[pd.DataFrame, dict[str, Effect]]:
-    world, early = World.of(ENVIRONMENTS["hallway"]()), points // 8
+def measure(trial: Trial, episodes: int, points: int, bonuses: list[float]) -> pd.DataFrame:
+    world = World.of(ENVIRONMENTS["hallway"]())
     sizes = {"batch_episodes": BATCH, "updates_per_step": episodes // points // BATCH}
 
     def success(settings: list[dict[str, Any]], seeds: range, steps: int) -> np.ndarray:
         algorithms = [ALGORITHMS["self-play"](**sizes, **setting) for setting in settings]
         return curves(algorithms, world, seeds, steps, lambda run, state: run.expected_success(world, state))
 
-    tried = [ARMS["count bonus"] | {"count_bonus": bonus} for bonus in bonuses]
-    best = tried[success(tried, range(runs, runs + tuning_runs), early)[..., -1].mean(-1).argmax()]
-    arms = ARMS | {"count bonus": best}
-    found = {arm: success([setting], range(runs), points)[0] for arm, setting in arms.items()}
+    def runs_of(arm: str) -> pd.DataFrame:
+        setting = ARMS[arm]
+        if arm == "count bonus":
+            tried = [setting | {"count_bonus": bonus} for bonus in bonuses]
+            setting = tried[success(tried, trial.pilot_seeds, points // 8)[..., -1].mean(-1).argmax()]
+        found, along = success([setting], trial.seeds, points), range(0, episodes + 1, episodes // points)
+        rows = as_rows(found, "success", arm=[arm], seed=trial.seeds, episodes=along)
+        return rows.assign(bonus=setting.get("count_bonus", 0))
 
-    def gap(first: str, second: str, point: int) -> Effect:
-        return statistics.compare(found[first][:, point], found[second][:, point]).difference
-
-    table = pd.concat(
-        pd.DataFrame(
-            {"arm": arm, "bonus": arms[arm].get("count_bonus", 0), "episodes": np.linspace(0, episodes, points + 1)}
-            | statistics.mean(values)._asdict()
-        )
-        for arm, values in found.items()
-    )
-    return table, {
-        "faster": gap("self-play", "REINFORCE", early),
-        "bonus": gap("count bonus", "REINFORCE", early),
-        "level": gap("self-play", "count bonus", -1),
-        "random": gap("random proposer", "REINFORCE", -1),
-    }
+    return pd.concat(trial.kept(arm, functools.partial(runs_of, arm)) for arm in ARMS)
 
 
-def draw(figure: Figure, table: pd.DataFrame) -> None:
+def draw(figure: Figure, values: pd.DataFrame) -> None:
     figure.set_size_inches(7.5, 4.2)
-    axes = figure.subplots()
-    for (arm, rows), style in zip(table.groupby("arm", sort=False), ("-", "--", "-.", ":", (0, (6, 1))), strict=True):
-        label = f"count bonus (weight {rows['bonus'].iloc[0]:g})" if arm == "count bonus" else arm
-        (line,) = axes.plot(rows["episodes"] / 1e6, rows["value"], linestyle=style, label=label)
-        axes.fill_between(rows["episodes"] / 1e6, rows["low"], rows["high"], color=line.get_color(), alpha=0.2, lw=0)
+    axes, names = figure.subplots(), {"count bonus": f"count bonus (weight {values['bonus'].max():g})"}
+    draw_lines(axes, values.replace({"arm": names}).assign(x=values["episodes"] / 1e6), "x", "success", "success")
     axes.set(xlabel="training episodes (millions)", ylabel="success on a random start and goal", ylim=(0, 1.02))
     axes.legend(loc="lower right")

@@ -7,6 +7,7 @@ Cloning gets 10 demonstrations and never acts while it trains; the arm beside it
 replay buffer. Other options are the defaults. Bands are 95% intervals over seeds.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -16,23 +17,43 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from experiments.harness import Criterion, Effect
-from experiments.harness.arms import draw_lines
+from experiments.harness.drawing import draw_lines
+from experiments.harness.trial import Trial
+from experiments.harness.values import (
+    as_rows,
+    gap,
+    last,
+    level,
+    select,
+)
+from experiments.harness.verdicts import Criterion, Precondition
 from rlx.control import ALGORITHMS, ENVIRONMENTS, World
-from rlx.statistics import compare, mean
 
 CLAIM = (
     "A policy exploits a frozen goal classifier: it ends where the classifier sees success and there is none. "
     "Taking the policy's own states as negatives repairs that."
 )
 SOURCE = "VICE, arXiv:1805.11686"
-CRITERIA = {
-    "convinced": Criterion("the frozen classifier's probability of success where episodes end", above=0.5),
-    "wrong": Criterion("the share of those episodes that end in the goal", below=0.25),
-    "refreshed": Criterion("true return with the refreshed classifier less that with the frozen one", above=0),
-    "vice": Criterion("true return with VICE less that with the frozen classifier", above=0),
-}
 FROZEN, REFRESHED = "frozen classifier", "refreshed classifier"
+PRECONDITIONS: dict[str, Precondition] = {}
+CRITERIA = {
+    "refreshed": Criterion(
+        "true return with the refreshed classifier less that with the frozen one",
+        gap("return", REFRESHED, FROZEN, step=last),
+        above=0,
+    ),
+    "vice": Criterion(
+        "true return with VICE less that with the frozen classifier", gap("return", "VICE", FROZEN, step=last), above=0
+    ),
+    "convinced": Criterion(
+        "the frozen classifier's probability of success where episodes end",
+        level("belief", arm=FROZEN, step=last),
+        above=0.5,
+    ),
+    "wrong": Criterion(
+        "the share of those episodes that end in the goal", level("in_goal", arm=FROZEN, step=last), below=0.25
+    ),
+}
 ARMS: dict[str, tuple[str, dict[str, Any]]] = {
     FROZEN: ("vice", {"discriminator": "goal-classifier", "frozen": True}),
     REFRESHED: ("vice", {"discriminator": "goal-classifier"}),
@@ -74,44 +95,40 @@ def train(algorithm: Any, world: World, seed: jax.Array, steps: int, episodes: i
     return found
 
 
-def measure(arms: list[str], seeds: int, steps: int, episodes: int) -> tuple[pd.DataFrame, dict[str, Effect]]:
-    world, runs, parts = World.of(ENVIRONMENTS["wall-maze"]()), {}, []
+def measure(trial: Trial, arms: list[str], steps: int, episodes: int) -> pd.DataFrame:
+    """Return a row for each step of each run, and for the first seed each place on a `map` and each `path`."""
+    world = World.of(ENVIRONMENTS["wall-maze"]())
     on_seeds = jax.jit(jax.vmap(lambda algorithm, seed: train(algorithm, world, seed, steps, episodes), (None, 0)))
-    for arm in arms:
+
+    def runs_of(arm: str) -> pd.DataFrame:
         name, options = ARMS[arm]
-        runs[arm] = found = jax.device_get(on_seeds(ALGORITHMS[name](**options), np.arange(seeds)))
-        parts += [{"arm": arm, "quantity": "return", "step": range(1, steps + 1), **mean(found["return"])._asdict()}]
+        found = jax.device_get(on_seeds(ALGORITHMS[name](**options), np.array(trial.seeds)))
+        ends = {"seed": trial.seeds, "step": steps, **{x: found[x] for x in ("in_goal", "belief") if x in found}}
+        returns = as_rows(found["return"], "return", seed=trial.seeds, step=range(1, steps + 1))
+        parts = [returns.merge(pd.DataFrame(ends), how="left")]
         if "map" in found:
-            parts += [{"arm": arm, "quantity": "map", "value": found["map"][0], **_coordinates(_PLACES)}]
-            for path in found["paths"][0]:
-                parts += [{"arm": arm, "quantity": "path", "step": range(len(path)), **_coordinates(path)}]
+            parts += [pd.DataFrame({"map": found["map"][0], **_coordinates(_PLACES)})]
+            parts += [pd.DataFrame({"path": n, **_coordinates(path)}) for n, path in enumerate(found["paths"][0])]
+        return pd.concat(parts).assign(arm=arm)
 
-    def gain(arm: str) -> Effect:
-        return compare(runs.get(arm, runs[FROZEN])["return"][:, -1], runs[FROZEN]["return"][:, -1]).difference
-
-    effects = {"convinced": mean(runs[FROZEN]["belief"]), "wrong": mean(runs[FROZEN]["in_goal"])}
-    return pd.concat(map(pd.DataFrame, parts)), {**effects, "refreshed": gain(REFRESHED), "vice": gain("VICE")}
+    return pd.concat(trial.kept(arm, functools.partial(runs_of, arm)) for arm in arms)
 
 
 def _coordinates(places: np.ndarray) -> dict[str, np.ndarray]:
     return {"row": places[:, 0], "column": places[:, 1]}
 
 
-def draw(figure: Figure, table: pd.DataFrame) -> None:
+def draw(figure: Figure, values: pd.DataFrame) -> None:
     figure.set_size_inches(12, 4)
     *maps, curves = figure.subplots(1, 3, width_ratios=[1, 1, 1.5])
-    for axes, (arm, rows) in zip(maps, table[table["quantity"] == "map"].groupby("arm", sort=False), strict=False):
-        image = axes.pcolormesh(_TICKS, _TICKS, rows["value"].to_numpy().reshape(len(_TICKS), -1), vmin=0, vmax=1)
+    for axes, (arm, rows) in zip(maps, values.dropna(subset="map").groupby("arm", sort=False), strict=False):
+        image = axes.pcolormesh(_TICKS, _TICKS, rows["map"].to_numpy().reshape(len(_TICKS), -1), vmin=0, vmax=1)
         axes.add_patch(Rectangle(*_WALL, color="0.75"))
         axes.add_patch(Rectangle(*_GOAL, fill=False, linewidth=2))
         axes.text(1, 0.85, "goal", ha="center", bbox={"color": "white", "pad": 0})
-        paths = table[(table["quantity"] == "path") & (table["arm"] == arm)]
-        for _, path in paths.groupby((paths["step"] == 0).cumsum().to_numpy()):
+        for _, path in select(values, arm=arm).groupby("path"):
             axes.plot(path["column"], path["row"], "o-", color="#d55e00", linewidth=0.8, markevery=[-1], mec="white")
         axes.set(title=arm, aspect="equal", xticks=[], yticks=[], ylim=(2.5, -2.5))
     figure.colorbar(image, ax=maps, location="bottom", shrink=0.5, label="the classifier's probability of success")
-    draw_lines(curves, table, "step", "return", "true return (steps in the goal, of 30)")
-    for line in curves.lines:
-        line.set_markevery(5)
-    curves.set_xlabel("step of training")
+    draw_lines(curves, values.dropna(subset="step"), "step", "return", "true return (steps in the goal, of 30)")
     curves.legend(loc="lower right", bbox_to_anchor=(1, 0.1), fontsize="small", labelspacing=0.2)

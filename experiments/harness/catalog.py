@@ -7,7 +7,8 @@ from types import ModuleType
 
 import experiments
 
-COMMITTED = Path(__file__).resolve().parents[2] / "docs" / "figures"
+ROOT = Path(__file__).resolve().parents[2]
+COMMITTED = ROOT / "docs" / "figures"
 
 
 def files() -> dict[str, Path]:

@@ -1,46 +1,83 @@
-"""What NAME.json holds, and its wording for the console and the gallery."""
+"""What NAME.json holds, how it follows from NAME.csv, and its wording for the console and the gallery."""
 
-import dataclasses
 import importlib.metadata
 import math
 import os
 import platform
+import subprocess
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, SupportsFloat
 
 from experiments.harness import catalog
-from experiments.harness.verdicts import Effect, overall
+from experiments.harness.verdicts import NOT_TESTED, Criterion, Precondition, overall
 
 Record = dict[str, Any]
 
+PICTURES = ("png", "pdf", "svg")
+# What NAME.csv holds. A record of summaries keeps its own caption and criteria, since its figure has changed.
+PER_SEED, SUMMARIES = "per seed", "summaries"
+UNCOMMITTED = "uncommitted code"
 
-def declared(name: str, size: str) -> Record:
-    """All that a figure's file fixes before it runs."""
+
+def read_values(path: Path) -> Any:
+    import pandas
+
+    return pandas.read_csv(path)
+
+
+def derived(name: str, size: str, values: Any) -> Record:
+    """Return all that follows from a figure's file and its values."""
     figure = catalog.load(name)
+    declared = {"name": name, "size": size, "claim": figure.CLAIM, "source": figure.SOURCE}
+    declared |= {"setting": figure.SETTINGS[size], "unequal": getattr(figure, "UNEQUAL", {}), "values": PER_SEED}
+    result = declared | judged(figure.PRECONDITIONS, figure.CRITERIA, values)
+    if size == "quick":  # It is too small to judge.
+        for judgement in (result, *result["checks"].values()):
+            judgement["verdict"] = None
+    return result
+
+
+def judged(preconditions: Mapping[str, Precondition], criteria: Mapping[str, Criterion], values: Any) -> Record:
+    conditions, checks = measured_preconditions(preconditions, values), {}
+    is_tested = all(condition["met"] for condition in conditions.values())
+    for name, rule in criteria.items():
+        value, *interval = map(_number, effect := rule.measure(values))
+        verdict = rule.judge(effect) if is_tested else NOT_TESTED
+        checks[name] = {**_bounds(rule), "kind": rule.kind, "value": value, "interval": interval, "verdict": verdict}
+    return {"preconditions": conditions, "checks": checks, "verdict": overall(x["verdict"] for x in checks.values())}
+
+
+def measured_preconditions(preconditions: Mapping[str, Precondition], values: Any) -> Record:
+    found = {name: float(rule.measure(values)) for name, rule in preconditions.items()}
     return {
-        "name": name,
-        "size": size,
-        "claim": figure.CLAIM,
-        "source": figure.SOURCE,
-        "setting": figure.SETTINGS[size],
-        "criterion": {
-            check: {**dataclasses.asdict(rule), "above": _number(rule.above), "below": _number(rule.below)}
-            for check, rule in figure.CRITERIA.items()
-        },
+        name: {**_bounds(rule), "value": _number(found[name]), "met": rule.is_met(found[name])}
+        for name, rule in preconditions.items()
     }
 
 
-def judged(name: str, size: str, effects: Mapping[str, Effect]) -> Record:
-    """A quick run is too small to judge, so its verdicts are None."""
-    criteria = catalog.load(name).CRITERIA
-    if set(effects) != set(criteria):
-        raise ValueError(f"{name} measured {sorted(effects)}, but has criteria for {sorted(criteria)}")
-    verdicts = {} if size == "quick" else {check: rule.judge(effects[check]) for check, rule in criteria.items()}
-    measured = {}
-    for check in criteria:
-        value, *interval = map(_number, effects[check])
-        measured[check] = {"value": value, "interval": interval, "verdict": verdicts.get(check)}
-    return {"effect": measured, "verdict": overall(verdicts.values()) if verdicts else None}
+def judged_from_summaries(record: Record) -> Record:
+    """Judge again by the record's own bounds and intervals, which is all that can be done without the seeds' values."""
+
+    def rule(stored: Record, measured: Any) -> Record:
+        bounds = {side: stored[side] for side in ("above", "below") if stored[side] is not None}
+        return {"quantity": stored["quantity"], "measure": lambda _: measured, **bounds}
+
+    preconditions = {name: Precondition(**rule(x, _float(x["value"]))) for name, x in record["preconditions"].items()}
+    criteria = {
+        name: Criterion(**rule(x, [*map(_float, (x["value"], *x["interval"]))]), kind=x["kind"])
+        for name, x in record["checks"].items()
+    }
+    return judged(preconditions, criteria, None)
+
+
+def commit() -> str:
+    """Return the commit whose code is running. Results that are being written beside the code do not count."""
+
+    def git(*words: str) -> str:
+        return subprocess.run(["git", *words], cwd=catalog.ROOT, capture_output=True, text=True).stdout.strip()
+
+    return ("" if git("status", "--porcelain", "rlx", "experiments") else git("rev-parse", "HEAD")) or UNCOMMITTED
 
 
 def environment() -> Record:
@@ -53,29 +90,47 @@ def environment() -> Record:
             "device": jax.devices()[0].device_kind,
             "device_count": jax.device_count(),
             "cpu": platform.machine(),
-            "cpu_cores": os.cpu_count(),
+            "cpu_cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
         },
     }
 
 
-def checks_in_words(record: Record) -> list[tuple[str, str, str, str]]:
+def preconditions_in_words(preconditions: Record) -> list[tuple[str, str, str, str]]:
+    """For each precondition: its quantity, what it needs, what was measured, and whether it is met."""
+    return [
+        (x["quantity"], _needs(x), value_in_words(x), "met" if x["met"] else "not met") for x in preconditions.values()
+    ]
+
+
+def checks_in_words(checks: Record) -> list[tuple[str, str, str, str]]:
     """For each check: its quantity, what the claim needs, what was measured, and the verdict."""
-    rows = []
-    for check, rule in record["criterion"].items():
-        needs = " and ".join(f"{side} {rule[side]:g}" for side in ("above", "below") if rule[side] is not None)
-        effect = record["effect"][check]
-        rows.append((rule["quantity"], needs, _in_words(effect["value"], *effect["interval"]), effect["verdict"]))
-    return rows
+    return [
+        (x["quantity"], _needs(x), f"{value_in_words(x)} ({interval_in_words(x)})", x["verdict"])
+        for x in checks.values()
+    ]
 
 
-def _in_words(value: float | None, low: float | None, high: float | None) -> str:
-    if value is None:
-        return "not finite"
-    if low is None or high is None:
-        return f"{value:.3g} (no interval)"
-    return f"{value:.3g}" if low == high else f"{value:.3g} ({low:.3g} to {high:.3g})"
+def value_in_words(measured: Record) -> str:
+    return "no value" if measured["value"] is None else f"{measured['value']:.3g}"
+
+
+def interval_in_words(check: Record) -> str:
+    low, high = check["interval"]
+    return "no interval" if None in (low, high) else "no spread" if low == high else f"{low:.3g} to {high:.3g}"
+
+
+def _needs(rule: Record) -> str:
+    return " and ".join(f"{side} {rule[side]:g}" for side in ("above", "below") if rule[side] is not None)
+
+
+def _bounds(rule: Precondition | Criterion) -> Record:
+    return {"quantity": rule.quantity, "above": _number(rule.above), "below": _number(rule.below)}
 
 
 def _number(value: SupportsFloat) -> float | None:
     """Strict JSON has neither NaN nor infinity."""
     return float(value) if math.isfinite(value) else None
+
+
+def _float(number: float | None) -> float:
+    return math.nan if number is None else number

@@ -1,49 +1,62 @@
-"""From measured effects and criteria to a verdict. No figure states its own."""
+"""From measured values to a verdict. No figure states its own."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Iterable
-from typing import Literal, SupportsFloat
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, SupportsFloat
 
-Verdict = Literal["reproduced", "not reproduced", "inconclusive"]
-
+Kind = Literal["empirical", "identity", "by construction"]
 # A value, then the low and high ends of its interval. An `rlx.statistics.Interval` is one.
 Effect = tuple[SupportsFloat, SupportsFloat, SupportsFloat]
 
-
-def exact(value: SupportsFloat) -> Effect:
-    """An effect that involves no sampling, so that its interval has no width."""
-    return value, value, value
+NOT_TESTED, FAILS, UNDECIDED = "not tested", "not reproduced", "inconclusive"
+# What a check is called when it passes, from the one that says most.
+HOLDS = {"empirical": "reproduced", "by construction": "holds by construction", "identity": "identity holds"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Criterion:
-    """If the claim is true, `quantity` is strictly above one bound, below another, or both."""
-
+class _Bounded:
     quantity: str
+    measure: Callable[[Any], Any]  # A pure function of the figure's table of values.
     _: dataclasses.KW_ONLY
     above: float = -math.inf
     below: float = math.inf
 
     def __post_init__(self) -> None:
         if not self.above < self.below or (math.isinf(self.above) and math.isinf(self.below)):
-            raise ValueError(f"the criterion on {self.quantity!r} must be able both to hold and to fail")
+            raise ValueError(f"the bounds on {self.quantity!r} must be able both to hold and to fail")
 
-    def judge(self, effect: Effect) -> Verdict:
+
+class Precondition(_Bounded):
+    """The mechanism under test acted only if `measure` gives a number strictly within the bounds."""
+
+    def is_met(self, value: float) -> bool:
+        return bool(self.above < value < self.below)
+
+
+@dataclasses.dataclass(frozen=True)
+class Criterion(_Bounded):
+    """If the claim is true, `quantity` is strictly within the bounds. `measure` gives its `Effect`."""
+
+    kind: Kind = dataclasses.field(default="empirical", kw_only=True)
+
+    def judge(self, effect: Effect) -> str:
         """Only an interval that lies wholly inside the bounds, or wholly outside them, decides."""
         value, low, high = map(float, effect)
         if not all(map(math.isfinite, (value, low, high))):
-            return "inconclusive"
+            return UNDECIDED
         if self.above < low and high < self.below:
-            return "reproduced"
-        if high <= self.above or self.below <= low:
-            return "not reproduced"
-        return "inconclusive"
+            return HOLDS[self.kind]
+        return FAILS if high <= self.above or self.below <= low else UNDECIDED
 
 
-def overall(verdicts: Iterable[Verdict]) -> Verdict:
-    """A claim needs all of its checks, so one that fails is enough to fail it."""
+# These two check rlx's code, and are no evidence for a paper: one follows from a formula, and one from the setting.
+Identity = functools.partial(Criterion, kind="identity")
+ByConstruction = functools.partial(Criterion, kind="by construction")
+
+
+def overall(verdicts: Iterable[str]) -> str:
+    """A claim needs all of its checks, and is reproduced only if one of them is empirical."""
     found = set(verdicts)
-    if "not reproduced" in found:
-        return "not reproduced"
-    return "reproduced" if found == {"reproduced"} else "inconclusive"
+    return next((verdict for verdict in (NOT_TESTED, FAILS, UNDECIDED, *HOLDS.values()) if verdict in found), UNDECIDED)

@@ -2,11 +2,13 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import pandas
 import pytest
 
 from experiments.__main__ import main
-from experiments.harness import catalog
+from experiments.harness import catalog, record
 
 ROOT = Path(__file__).parents[2]
 
@@ -15,33 +17,72 @@ def read(path):
     return json.loads(Path(path).read_text(), parse_constant=pytest.fail)
 
 
+MARGIN = 4.3027 / 3**0.5  # Student's t at 2 degrees of freedom, for three values a unit apart.
+
+
 @pytest.mark.parametrize(
-    ("effect", "interval", "verdict"),
+    ("toy", "interval", "verdict"),
     [
-        ("2 1 3", [1, 3], "reproduced"),
-        ("2 -1 3", [-1, 3], "inconclusive"),
-        ("2 nan nan", [None, None], "inconclusive"),
-        ("-2 -3 -1", [-3, -1], "not reproduced"),
+        ({"rises": "9 10 11"}, [10 - MARGIN, 10 + MARGIN], "reproduced"),
+        ({"rises": "9 10 11", "push": 0.5}, [10 - MARGIN, 10 + MARGIN], "not tested"),
+        ({"rises": "9 10 11", "push": "float('nan')"}, [10 - MARGIN, 10 + MARGIN], "not tested"),
+        ({"rises": "1 2 3"}, [2 - MARGIN, 2 + MARGIN], "inconclusive"),
+        ({"rises": "9 10 nan"}, [None, None], "inconclusive"),
+        ({"rises": "-9 -10 -11"}, [-10 - MARGIN, -10 + MARGIN], "not reproduced"),
     ],
 )
-def test_a_dropped_in_file_is_run_and_judged(add_figure, capsys, effect, interval, verdict):
-    add_figure("my_toy", effect)
+def test_a_dropped_in_file_is_run_and_judged(add_figure, capsys, toy, interval, verdict):
+    add_figure("my_toy", **toy)
     assert main(["my-toy", "--out", "out"]) == 0
     result = read("out/my-toy.json")
-    assert (result["claim"], result["source"], result["setting"]) == ("It rises.", "a paper", {"points": 3})
-    assert result["criterion"] == {"rise": {"quantity": "the |rise|", "above": 0, "below": None}}
-    assert (result["effect"]["rise"]["interval"], result["verdict"]) == (interval, verdict)
-    assert {"versions", "hardware", "seconds"} < set(result)
-    assert Path("out/my-toy.csv").read_text().split() == ["x,work", *(f"{x},out/runs/my-toy-full" for x in range(3))]
-    assert Path("out/my-toy.png").read_bytes().startswith(b"\x89PNG")
+    assert (result["claim"], result["source"], result["setting"]) == ("It rises.", "a paper", {"seeds": 3, "points": 3})
+    assert (result["checks"]["rise"]["interval"], result["verdict"]) == (pytest.approx(interval, abs=1e-3), verdict)
+    assert {"commits", "versions", "hardware", "seconds"} < set(result)
+    for kind, mark in (("png", b"\x89PNG"), ("pdf", b"%PDF"), ("svg", b"<svg")):
+        assert mark in Path(f"out/my-toy.{kind}").read_bytes()
     assert f"my-toy: {verdict}\n" in capsys.readouterr().out
+
+
+def test_each_setting_is_judged_on_seeds_of_its_own_which_no_pilot_has(add_figure):
+    add_figure(large=True)
+    seeds = []
+    for number, size in enumerate(([], [], ["--large"])):
+        assert main(["toy", *size, "--out", str(number)]) == 0
+        values = pandas.read_csv(f"{number}/toy.csv")
+        assert values["seed"].min() > values["pilot"].max()
+        seeds.append(set(values["seed"]))
+    assert seeds[0] == seeds[1] and not seeds[0] & seeds[2]
+
+
+def test_a_pilot_shows_the_preconditions_and_no_effect(add_figure, capsys):
+    add_figure(push=0.25, first="assert trial.is_pilot")
+    assert main(["toy", "--pilot", "--out", "out"]) == 0
+    assert capsys.readouterr().out == "toy, on pilot seeds:\n  the push: 0.25, needs above 0.5: not met\n"
+    assert not list(Path("out").glob("toy.*"))
+
+
+def test_a_resumed_figure_records_every_sitting(add_figure, monkeypatch):
+    add_figure(first="if not (mark := trial.folder / 'begun').exists(): mark.touch(); raise KeyboardInterrupt")
+    monkeypatch.setattr(record, "commit", iter("ab").__next__)
+    monkeypatch.setattr("experiments.harness.running.time", SimpleNamespace(perf_counter=iter([0, 5, 20, 27]).__next__))
+    assert [main(["toy", "--out", "out"]) for _ in range(2)] == [130, 0]
+    result = read("out/toy.json")
+    assert (result["commits"], result["seconds"], result["sittings"]) == (["a", "b"], 12, 2)
+
+
+def test_a_figure_is_drawn_again_without_being_measured(add_figure, monkeypatch):
+    add_figure()
+    assert (main(["toy", "--redraw", "--out", "out"]), main(["toy", "--out", "out"])) == (2, 0)
+    Path("out/toy.pdf").unlink()
+    monkeypatch.setattr(catalog.load("toy"), "measure", None)
+    assert main(["toy", "--redraw", "--out", "out"]) == 0 and Path("out/toy.pdf").exists()
 
 
 def test_a_quick_run_has_no_verdict_and_spares_the_full_result(add_figure):
     add_figure()
     assert main(["toy"]) == main(["toy", "--quick"]) == 0
     quick = read("runs/figures/quick/toy.json")
-    assert (quick["setting"], quick["verdict"], quick["effect"]["rise"]["verdict"]) == ({"points": 2}, None, None)
+    assert (quick["setting"]["points"], quick["verdict"], quick["checks"]["rise"]["verdict"]) == (2, None, None)
     assert read("runs/figures/full/toy.json")["verdict"] == "reproduced"
 
 
@@ -53,10 +94,12 @@ def test_a_quick_run_has_no_verdict_and_spares_the_full_result(add_figure):
         (["toy", "--out", "toys/toy.py"], "cannot write in --out"),
         (["toy", "--out", "gs://bucket"], "local folder"),
         (["toy", "--quick", "--out", "toys/../gallery"], "takes no --quick run"),
+        (["toy", "--out", "gallery"], "commit rlx/ and experiments/ first"),
     ],
 )
 def test_mistakes_are_named_before_anything_runs(add_figure, monkeypatch, capsys, arguments, message):
     monkeypatch.setattr(catalog, "COMMITTED", Path("gallery").resolve())
+    monkeypatch.setattr(record, "commit", lambda: record.UNCOMMITTED)
     add_figure(first="raise AssertionError")
     assert main(arguments) == 2
     assert message in capsys.readouterr().err
@@ -75,7 +118,7 @@ def test_all_large_says_what_it_skips(add_figure, capsys):
     assert main(["all", "--large", "--out", "out"]) == 0
     assert "skipped, with no --large size: small\n" in capsys.readouterr().out
     assert [path.name for path in Path("out").glob("*.json")] == ["big.json"]
-    assert read("out/big.json")["setting"] == {"points": 4}
+    assert read("out/big.json")["setting"]["points"] == 4
 
 
 @pytest.mark.parametrize(
@@ -111,6 +154,6 @@ def test_every_figure_runs_quickly(name, tmp_path, users_environment):
     subprocess.run(command, cwd=ROOT, env=users_environment | {"HF_HUB_OFFLINE": "1"}, check=True)
     result = read(tmp_path / f"{name}.json")
     assert result["verdict"] is None
-    assert set(result["effect"]) == set(result["criterion"]) != set()
+    assert result["checks"]
     assert len((tmp_path / f"{name}.csv").read_text().splitlines()) > 1
     assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")

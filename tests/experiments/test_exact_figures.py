@@ -23,8 +23,9 @@ COUNTS = {
 }
 
 
-def verdicts(name, effects):
-    return {check: effect["verdict"] for check, effect in record.judged(name, "full", effects)["effect"].items()}
+def verdicts(figure, values):
+    checks = record.judged(figure.PRECONDITIONS, figure.CRITERIA, values.reset_index(drop=True))["checks"]
+    return {name: check["verdict"] for name, check in checks.items()}
 
 
 def by_size(table):
@@ -32,7 +33,7 @@ def by_size(table):
 
 
 def test_counts_of_advantage_groups():
-    found = by_size(gdpo_groups.measure(**gdpo_groups.SETTINGS["quick"])[0])
+    found = by_size(gdpo_groups.measure(None, **gdpo_groups.SETTINGS["quick"]))
     assert found == {size: COUNTS[size] for size in [(1, 4), (2, 2), (2, 3), (2, 4)]}
 
 
@@ -44,7 +45,7 @@ def test_the_gallerys_counts_of_advantage_groups():
 def test_gdpos_claim_fails_for_a_gdpo_that_sums_first(monkeypatch):
     advantages = gdpo_groups.advantages
     monkeypatch.setattr(gdpo_groups, "advantages", lambda r: advantages(r) | {"GDPO": advantages(r)["GRPO"]})
-    found = verdicts("gdpo-groups", gdpo_groups.measure(**gdpo_groups.SETTINGS["quick"])[1])
+    found = verdicts(gdpo_groups, gdpo_groups.measure(None, **gdpo_groups.SETTINGS["quick"]))
     assert [check for check in found if found[check] != "not reproduced"] == ["grpo_example"]
 
 
@@ -59,8 +60,8 @@ def test_gdpos_claim_fails_for_a_gdpo_that_sums_first(monkeypatch):
 )
 def test_the_clips_claim_fails_for_other_losses(monkeypatch, loss, failing):
     monkeypatch.setattr(clip_objective, "clipped_loss", loss)
-    found = verdicts("clip-objective", clip_objective.measure(clip=0.2, ratios=20)[1])
-    assert [check for check in found if found[check] != "reproduced"] == failing
+    found = verdicts(clip_objective, clip_objective.measure(None, clip=0.2, ratios=20))
+    assert [check for check in found if found[check] != "identity holds"] == failing
 
 
 def test_the_estimators_moments_on_a_coin():
@@ -82,7 +83,7 @@ def test_the_estimators_moments_on_a_coin():
 
 def test_normalising_turns_the_gradient_only_once_mixed_groups_differ_in_spread():
     """With binary rewards every mixed group of 3 has the same std, so dividing by it can only rescale."""
-    found = estimator_variance.errors(0, [3, 8], right_answers=[1, 4]).set_index(["estimator", "group_size"])
+    found = estimator_variance.errors(0, [3, 8], right_answers=[1, 4]).set_index(["arm", "group_size"])
     assert found["scale"]["group mean (Dr. GRPO)"].tolist() == pytest.approx([2 / 3, 7 / 8], rel=1e-5)
     assert found["scale"]["group normalised (GRPO)", 3] == pytest.approx((2 / 3) / (2 / 9) ** 0.5, rel=1e-5)
     assert found["turn"]["group normalised (GRPO)", 3] < 1e-3 < found["turn"]["group normalised (GRPO)", 8]
@@ -98,5 +99,5 @@ def test_the_estimators_claim_fails_when_they_are_swapped(monkeypatch):
         "group normalised (GRPO)": "whole return",
     }
     monkeypatch.setattr(estimator_variance, "ESTIMATORS", {name: real[other] for name, other in swaps.items()})
-    effects = estimator_variance.measure(seeds=5, group_sizes=[8], right_answers=[4, 7])[1]
-    assert set(verdicts("estimator-variance", effects).values()) == {"not reproduced"}
+    values = pd.concat(estimator_variance.errors(seed, [8], right_answers=[4, 7]) for seed in range(5))
+    assert set(verdicts(estimator_variance, values).values()) == {"not reproduced"}

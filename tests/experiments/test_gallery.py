@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import pandas
 import pytest
 
 import rlx
@@ -8,31 +9,73 @@ from experiments import gallery
 from experiments.__main__ import main
 from experiments.harness import catalog, record
 
-COMMITTED = sorted(catalog.COMMITTED.glob("*.json"))
+
+def test_every_committed_verdict_follows_from_what_is_stored(capsys):
+    assert gallery.main(["--check"]) == 0, capsys.readouterr().out
 
 
-def test_the_page_is_up_to_date():
-    assert gallery.PAGE.read_text(encoding="utf-8") == gallery.page(catalog.COMMITTED), "python -m experiments.gallery"
+@pytest.fixture
+def toy_gallery(add_figure, monkeypatch):
+    """A gallery with one result, whose figure would fail if it were run again."""
+    monkeypatch.setattr(catalog, "COMMITTED", Path("out"))
+    monkeypatch.setattr(gallery, "PAGE", Path("page.md"))
+    monkeypatch.setattr(record, "commit", lambda: "0123456789")
+    gallery.PAGE.write_text("Before.\n\n| figure |\n\nAfter.\n")
+    add_figure(rises="-9 -10 -11")
+    assert main(["toy", "--out", "out"]) == gallery.main([]) == 0
+    monkeypatch.setattr(catalog.load("toy"), "measure", None)
+    assert gallery.main(["--check"]) == 0
 
 
-@pytest.mark.parametrize("path", COMMITTED, ids=lambda path: path.stem)
-def test_a_committed_result_has_its_files_claim_setting_and_criteria(path):
-    result = json.loads(path.read_text())
-    effects = {
-        check: [float("nan") if number is None else number for number in (effect["value"], *effect["interval"])]
-        for check, effect in result["effect"].items()
-    }
-    now = record.declared(path.stem, result["size"]) | record.judged(path.stem, result["size"], effects)
-    assert {key: result[key] for key in now} == json.loads(json.dumps(now)), "run the figure again"
+def change_record(change):
+    change(result := json.loads(Path("out/toy.json").read_text()))
+    Path("out/toy.json").write_text(json.dumps(result))
 
 
-def test_a_failed_claim_is_shown_as_one(add_figure):
-    add_figure(effect="-2 -3 -1")
-    main(["toy", "--out", "out"])
-    assert "| [toy](#toy) | [A toy figure](figures/toy.png) | not reproduced |" in gallery.page(Path("out"))
+def change_values(**columns):
+    pandas.read_csv("out/toy.csv").assign(**columns).to_csv("out/toy.csv", index=False)
+
+
+def test_a_failed_claim_is_shown_as_one(toy_gallery):
+    row = r"| [toy](#toy) | It rises. | the \|rise\|: **-10** | -12.5 to -7.52 | not reproduced |"
+    assert f"{row}\n\nAfter." in gallery.PAGE.read_text()
     page = gallery.sections(Path("out"))
-    assert r"| the \|rise\| | above 0 | -2 (-3 to -1) | not reproduced |" in page
-    assert "Its caption." in page
+    assert r"| the \|rise\| | above 0 | -10 (-12.5 to -7.52) | not reproduced |" in page
+    assert "| the push | above 0.5 | 1 | met |" in page
+    assert "Its caption." in page and "took 0 s" in page and "`0123456`" in page
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda: change_values(rise=[9, 10, 11]), "toy/verdict: 'not reproduced' is stored, and 'reproduced' follows"),
+        (lambda: change_values(rise=[-9, -10, -11.1]), "toy/checks/rise/value"),
+        (lambda: change_values(push=0), "'not tested' follows"),
+        (lambda: change_record(lambda x: x["checks"]["rise"].update(interval=[-11, -9])), "toy/checks/rise/interval"),
+        (lambda: change_record(lambda x: x.update(verdict="reproduced")), "toy/verdict"),
+        (lambda: change_record(lambda x: x.update(commits=[record.UNCOMMITTED])), "uncommitted code"),
+        (lambda: setattr(catalog.load("toy"), "CLAIM", "It soars."), "toy/claim"),
+        (lambda: catalog.load("toy").SETTINGS["full"].update(points=9), "toy/setting/points"),
+        (lambda: Path("out/toy.csv").unlink(), "toy.csv is missing"),
+        (lambda: gallery.PAGE.write_text("| figure |\n"), "out of date"),
+    ],
+)
+def test_the_check_finds_a_difference(toy_gallery, capsys, change, message):
+    change()
+    assert gallery.main(["--check"]) == 1
+    assert message in capsys.readouterr().out
+
+
+def test_a_record_of_summaries_is_judged_by_its_intervals_and_says_so(toy_gallery, capsys):
+    change_record(lambda x: x.update(values=record.SUMMARIES, caption="As it was."))
+    Path("out/toy.csv").write_text("means\n")
+    assert gallery.main([]) == gallery.main(["--check"]) == 0
+    assert "(#toy) † |" in gallery.PAGE.read_text()
+    assert all(text in gallery.sections(Path("out")) for text in ("As it was.", "not each seed's values"))
+    assert main(["toy", "--redraw", "--out", "out"]) == 2
+    change_record(lambda x: x["preconditions"]["acted"].update(value=None))
+    assert gallery.main(["--check"]) == 1
+    assert "'not tested' follows" in capsys.readouterr().out
 
 
 def test_a_quick_result_is_refused(add_figure):
