@@ -1,5 +1,6 @@
 """Everything that rlx knows by name, and turning a name or a FILE.py:NAME into its object."""
 
+import functools
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
@@ -8,6 +9,8 @@ import optax
 from rlx import control
 from rlx.config import user_code
 from rlx.config.schema import Options, Values, function_name, keyword_schema, parse
+from rlx.control.gym import registry
+from rlx.control.gym.environment import GymnasiumEnv
 from rlx.control.world import World
 from rlx.errors import UserError, blaming
 from rlx.models.architecture import SIZES
@@ -115,12 +118,16 @@ def task_with_rewards_only(run: Mapping[str, Any]) -> Task:
 
 
 def environment_factory(spec: Any) -> Callable[..., Any]:
+    if isinstance(spec, str) and f"{spec}:".startswith(registry.PREFIX):
+        return registry.gymnasium_factory(spec)
     found = user_code.find(spec, "environment", control.ENVIRONMENTS)
     return found if callable(found) else lambda: found
 
 
 def make_world(spec: Any, keywords: Options) -> World:
-    built = call_factory(environment_factory(spec), keywords, object)
+    make = functools.partial(call_factory, environment_factory(spec), keywords, object)
+    if registry.is_gymnasium(built := make()):
+        return World.of(GymnasiumEnv(make, user_code.recorded(spec, {}), built))
     env, params = built if isinstance(built, tuple) and len(built) == 2 else (built, None)  # As `gymnax.make` gives.
     return World.of(env, params)
 

@@ -132,7 +132,7 @@ def collect(
     inputs = devices.stack_members([(learner.algorithms[0], frozen, state, jax.random.PRNGKey(parsed.seed))])
     try:
         with explaining_out_of_memory(_IN_PLAYING):
-            data = devices.member(devices.compile_step(play)(*inputs), 0)
+            data = devices.member(learner.program.compile(play)(*inputs), 0)
     except NotImplementedError:
         raise UserError(f"the algorithm of {run} has no `act` method, so it cannot play") from None
     with explaining(f"cannot write {path}", OSError):

@@ -25,7 +25,7 @@ from rlx.api.rewards import build_rewards
 from rlx.api.tools import with_tools
 from rlx.config import user_code
 from rlx.config.schema import Options, Values, keyword_schema, merged, parse, plain_values, require_known
-from rlx.control.build import CONTROL, ControlInputs
+from rlx.control.build import CONTROL, ControlInputs, suited_options
 from rlx.control.catalog import ENVIRONMENTS
 from rlx.data.held_out import Past
 from rlx.errors import UserError
@@ -99,7 +99,8 @@ def algorithm_defaults(run: Values, shared: Shared) -> dict[str, Any]:
     with contextlib.suppress(UserError):
         schemas, suited = find_schemas(algorithm := run["algorithm"], run), {}
         if "env" in run:
-            suited = user_code.find(algorithm, "algorithm", ALGORITHMS).suited_to.get(run["env"], {})
+            world = shared.once(make_world, run["env"], parse(schemas.problem, run))
+            suited = suited_options(user_code.find(algorithm, "algorithm", ALGORITHMS), world, run["env"], {})
         elif run.get("task"):
             task = shared.once(make_task, run["task"], parse(schemas.problem, run))
             suited = _task_defaults(task, algorithm, schemas)
@@ -149,10 +150,9 @@ def set_up(
     if model is None:
         source, task = {"env": _env(algorithm, values)}, None
         env = user_code.recorded(source["env"], ENVIRONMENTS)
-        suited = user_code.find(algorithm, "algorithm", ALGORITHMS).suited_to.get(env, {})
-        inputs = ControlInputs(
-            name, values, suited, display, shared, shared.once(make_world, source["env"], problem), env
-        )
+        world = shared.once(make_world, source["env"], problem)
+        suited = suited_options(user_code.find(algorithm, "algorithm", ALGORITHMS), world, env, values)
+        inputs = ControlInputs(name, values, suited, display, shared, world, env)
     else:
         source, past = {"task": task_spec(values)}, past or Past()
         task = _task(schemas.method, values, problem, past, display, shared)

@@ -15,7 +15,7 @@ from typing import Any
 
 from rlx.config import source_files
 from rlx.config.schema import function_name
-from rlx.errors import UserError, suggestion
+from rlx.errors import UserError, blaming, suggestion
 
 OBJECT = "python:"  # How config.yaml marks what was passed as an object, and so cannot be found by name.
 UNTRUSTED = "untrusted:"  # How a stored run's FILE.py:NAME is marked where the user has not accepted that file.
@@ -25,6 +25,12 @@ def file_and_name(spec: str) -> tuple[str, str] | None:
     """Split FILE.py:NAME, or return None for any other text."""
     file, _, name = spec.rpartition(":")
     return (file, name) if file.endswith(".py") and not re.match(r"\w{2,}:", file) else None  # As regex:a.py:b has.
+
+
+def module_in(spec: str) -> str | None:
+    """Return the module that gymnasium:MODULE:ID imports, or None for any other text."""
+    found = re.fullmatch(r"gymnasium:((?:\w+\.)*\w+):[^:]+", spec)
+    return found[1] if found and not found[1].endswith(".py") else None
 
 
 def is_same(first: Any, second: Any) -> bool:
@@ -49,6 +55,11 @@ def find(spec: Any, kind: str, built_in: Mapping[str, Any]) -> Any:
         )
     file, _, name = spec.rpartition(":")
     if spec.startswith(UNTRUSTED):
+        if module := module_in(spec.removeprefix(UNTRUSTED)):
+            raise UserError(
+                f"the run's {kind} imports the module {module}, which is not done unasked. "
+                "Allow it with `rlx trust RUN`, or name it yourself"
+            )
         file = file.removeprefix(UNTRUSTED)
         if not Path(file).is_file():
             raise UserError(f"there is no file {file}, from which the run took its {kind} {name}")
@@ -59,10 +70,10 @@ def find(spec: Any, kind: str, built_in: Mapping[str, Any]) -> Any:
     if not file_and_name(spec):
         choices = f"{', '.join(built_in)}, or " if built_in else ""
         raise UserError(f"unknown {kind} {spec!r}{suggestion(file or spec, built_in)}: give {choices}FILE.py:NAME")
-    module = _load(file)
-    if not hasattr(module, name):
-        raise UserError(f"{file} has no {name!r}{suggestion(name, vars(module))}")
-    return getattr(module, name)
+    loaded = _load(file)
+    if not hasattr(loaded, name):
+        raise UserError(f"{file} has no {name!r}{suggestion(name, vars(loaded))}")
+    return getattr(loaded, name)
 
 
 def recorded(spec: Any, built_in: Mapping[str, Any]) -> str:
@@ -88,9 +99,24 @@ def accept_code(file: Path) -> None:
     """Remember the code of a file that the user has named, and of all that it imports."""
     for each in source_files.with_imports(file):
         for mark in (_mark(each, False), _mark(each, True)):
-            with contextlib.suppress(OSError):  # With no home to write to, the user is only asked again.
-                mark.parent.mkdir(parents=True, exist_ok=True)
-                mark.touch()
+            _touch(mark)
+
+
+def import_module(name: str) -> None:
+    """Import a module that the user has named, and remember that they have."""
+    if importlib.util.find_spec(name.partition(".")[0]) is None:
+        raise UserError(f"there is no module {name}: install it, or put its folder in PYTHONPATH")
+    with blaming(f"importing {name}"):
+        importlib.import_module(name)
+    accept_module(name)
+
+
+def is_module_accepted(name: str) -> bool:
+    return _module_mark(name).exists()
+
+
+def accept_module(name: str) -> None:
+    _touch(_module_mark(name))
 
 
 def _load(file: str) -> ModuleType:
@@ -122,5 +148,21 @@ def _execute(path: Path, source: bytes) -> ModuleType:
 
 def _mark(file: Path, at_its_path: bool) -> Path:
     name = f"{source_files.normalised(file.read_bytes(), keeps_credentials=True)} {file if at_its_path else ''}"
+    return _mark_named(name)
+
+
+def _module_mark(name: str) -> Path:
+    """A module is known by its name and its package's place, so that another of that name is not taken for it."""
+    top = importlib.util.find_spec(name.partition(".")[0])  # Finding a submodule would import its package.
+    return _mark_named(f"module {name} {top and (top.origin or list(top.submodule_search_locations or ()))}")
+
+
+def _touch(mark: Path) -> None:
+    with contextlib.suppress(OSError):  # With no home to write to, the user is only asked again.
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
+
+
+def _mark_named(name: str) -> Path:
     state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
     return state / "rlx" / "trusted" / hashlib.sha256(os.fsencode(name)).hexdigest()

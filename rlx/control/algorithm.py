@@ -14,6 +14,8 @@ from rlx.errors import UserError
 State = dict[str, Any]  # All that changes, with the weights under "params".
 Metrics = dict[str, Any]  # Scalars.
 
+GYMNASIUM = "gymnasium"
+
 
 class GivenData(NamedTuple):
     """The contents of a user's data file."""
@@ -35,9 +37,12 @@ class Algorithm(Tunable):
     default_steps: ClassVar[int]
     """The steps of training without `--steps`."""
     suited_to: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
-    """Other defaults by the environment's name, such as `{"point": {"gamma": 0.9, "steps": 50}}`."""
+    """Other defaults by the environment's name, such as `{"point": {"gamma": 0.9, "steps": 50}}`. Those under
+    "gymnasium" are for any of Gymnasium's environments."""
     takes_continuous_actions: ClassVar[bool] = False
     """Whether the algorithm can act in a `Box` of real numbers. If not, such an environment is refused."""
+    takes_gymnasium: ClassVar[bool] = True
+    """Whether the algorithm can act in Gymnasium's environments, of which it sees nothing but their steps."""
 
     def check(self, world: World) -> None:
         """Raise a UserError if the options do not fit each other or the environment."""

@@ -48,7 +48,8 @@ def carry(learner: "ControlLearner", parent: Parent) -> Carried:
 
 def _first(learner: "ControlLearner", algorithm: Algorithm) -> Parts:
     key = jax.random.PRNGKey(learner.seeds[0])
-    return as_parts(*jax.device_get(jax.jit(learner.program.start_one)(algorithm, learner.given[0], key)))
+    with learner.program.world.running():
+        return as_parts(*jax.device_get(jax.jit(learner.program.start_one)(algorithm, learner.given[0], key)))
 
 
 def _read(learner: "ControlLearner", parent: Parent, fresh: set[str], report: Report) -> tuple[Any, State]:

@@ -28,9 +28,22 @@ class Program:
 
     def __init__(self, world: World, episodes: int) -> None:
         self.world, self.episodes = world, episodes
-        self.start: Callable[..., Any] = devices.compile_step(self.start_one)
-        self.repeat: Callable[..., Any] = devices.compile_step(self._repeat, donate=2)
-        self.evaluate: Callable[..., Any] = devices.compile_step(self.evaluate_one)
+        self.start: Callable[..., Any] = self.compile(self.start_one)
+        self.repeat: Callable[..., Any] = self.compile(self._repeat, donate=2)
+        self.evaluate: Callable[..., Any] = self.compile(self.evaluate_one)
+
+    def compile(self, function: Callable[..., Any], donate: int | None = None) -> Callable[..., Any]:
+        """Compile a function of one member that acts in the world."""
+        if not self.world.is_gymnasium:
+            return devices.compile_step(function, donate=donate)
+        # Nothing is donated, so that the state can still be saved if the environment fails.
+        compiled = jax.jit(functools.partial(_for_each_member, function))
+
+        def call(*arguments: Any) -> Any:
+            with self.world.running() as device:
+                return jax.block_until_ready(compiled(jax.device_put(arguments, device)))
+
+        return call
 
     def start_one(self, algorithm: Algorithm, given: Any, key: jax.Array) -> tuple[Any, State]:
         data = algorithm.fixed_data(self.world.replace(data=given), jax.random.fold_in(key, _DATA))
@@ -51,6 +64,15 @@ class Program:
         return repeat(one_step, state, count, _MAX_STEPS_PER_CALL)
 
 
+def _for_each_member(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """Map over the leading axis, along which a leaf of length 1 is shared by all."""
+    leaves, structure = jax.tree.flatten(arguments)
+    axes = [0 if len(x) > 1 else None for x in leaves]
+    mapped = jax.vmap(lambda *row: function(*structure.unflatten(row)), axes, axis_size=max(map(len, leaves)))
+    with jax.default_matmul_precision("float32"):
+        return mapped(*(x if len(x) > 1 else x[0] for x in leaves))
+
+
 @dataclasses.dataclass
 class ControlLearner:
     seeds: Sequence[int]
@@ -63,14 +85,14 @@ class ControlLearner:
     @classmethod
     def of(cls, algorithm: Algorithm, world: World, seeds: Sequence[int], episodes: int = 128) -> "ControlLearner":
         """Make a learner that trains in memory, with no run folder."""
-        algorithm.check(world)
+        with world.running():
+            algorithm.check(world)
         given, count = algorithm.read_data(world), len(seeds)
         return cls(seeds, [algorithm] * count, [given.arrays if given else None] * count, Program(world, episodes))
 
     @functools.cached_property
     def result_names(self) -> list[str]:
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), self.shapes())
-        return [*jax.eval_shape(self.program.evaluate, devices.stack_members(self.algorithms[:1]), *shapes)]
+        return [*jax.eval_shape(self.program.evaluate_one, self.algorithms[0], *self.shapes())]
 
     def init(self, report: Report) -> tuple[Any, State]:
         keys = np.stack([jax.random.PRNGKey(seed) for seed in self.seeds])

@@ -22,7 +22,8 @@ BatchTransitions = Annotated[Size, Field(description="The batch size: the transi
 UpdatesPerStep = Annotated[Size, Field(description="The gradient updates in a step of training.")]
 ReplayTransitions = Annotated[Size, Field(description="The transitions that the replay buffer holds.")]
 Minibatches = Annotated[Size, Field(description="The minibatches that a pass over the rollout is split into.")]
+NormalizeObservations = Annotated[bool, Field(description="Standardise observations by their running statistics.")]
 NormalizeRewards = Annotated[bool, Field(description="Divide rewards by the standard deviation of discounted returns.")]
 DataFile = Annotated[
-    Text | None, Field(description="An .npz file of transitions, with D4RL's keys. Default: generate a data set.")
+    Text | None, Field(description="An .npz file with D4RL's keys, or minari:ID. Default: generate a data set.")
 ]

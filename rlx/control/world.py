@@ -1,5 +1,6 @@
 """An environment as the algorithms see it: flat observations, and one step's outcome as a Transition."""
 
+import contextlib
 import dataclasses
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from rlx.control.environments.base import Discrete, Environment
+from rlx.control.gym.environment import GymnasiumEnv
 from rlx.control.spaces import ContinuousActions, DiscreteActions, read_space
 from rlx.errors import UserError, blaming
 
@@ -57,6 +59,14 @@ class World(struct.PyTreeNode):
             world.describe()
             world.step_shapes()
         return world
+
+    @property
+    def is_gymnasium(self) -> bool:
+        return isinstance(self.env, GymnasiumEnv)
+
+    def running(self) -> contextlib.AbstractContextManager[Any]:
+        """Return the context in which a program that acts in this world must be run, and its results awaited."""
+        return self.env.running() if self.is_gymnasium else contextlib.nullcontext()
 
     @property
     def action_space(self) -> Any:

@@ -122,6 +122,8 @@ def reopened(value: Any, file: epath.Path) -> Any:
             return [walk(x, key) for x in item]
         if parts := _code_in(key, item):
             return code(*parts)
+        if (module := _module_in(key, item)) and not user_code.is_module_accepted(module):
+            return user_code.UNTRUSTED + item.removeprefix(user_code.UNTRUSTED)
         if key == "fork" and (origin := re.fullmatch(r"(/.*)(@\d+)", str(item))):
             return moved(origin[1]) + origin[2]
         found = _PATH.fullmatch(item) if isinstance(item, str) and key in _PATHS else None
@@ -166,8 +168,8 @@ def _copies(options: Mapping[str, Any]) -> dict[str, Path]:
     return {f"{CODE}/{file.relative_to(top).as_posix()}": file for file in sorted(files)}
 
 
-def trust(run: epath.PathLike) -> list[Path]:
-    """Allow the Python files that came with a run or a sweep to be executed, as they are now, and list them.
+def trust(run: epath.PathLike) -> list[Path | str]:
+    """Allow the Python files that came with a run or a sweep, as they are now, and the modules it names. List them.
 
     They run with your rights whenever the run is opened, so read them first.
     """
@@ -176,10 +178,13 @@ def trust(run: epath.PathLike) -> list[Path]:
     if not names:
         raise UserError(f"{folder.path} is not the folder of a run or a sweep")
     own_model = reopened({"file": folder.read_model().get("file")}, folder.path / CONFIG)
-    files = list(_named_files(read_stored(folder.path / names[0]) | own_model))
+    files = list(_named_files(options := read_stored(folder.path / names[0]) | own_model))
+    modules = list(filter(None, (_module_in(*leaf) for leaf in _leaves(options))))
+    for module in modules:
+        user_code.accept_module(module)
     for file in files:
         user_code.accept_code(file)
-    return list(dict.fromkeys(each for file in files for each in source_files.with_imports(file)))
+    return list(dict.fromkeys([*(each for file in files for each in source_files.with_imports(file)), *modules]))
 
 
 def _named_files(options: Mapping[str, Any]) -> Iterator[Path]:
@@ -191,6 +196,11 @@ def _named_files(options: Mapping[str, Any]) -> Iterator[Path]:
 def _code_in(key: str, value: Any) -> tuple[str, str] | None:
     is_code = key in _CODE and isinstance(value, str)
     return user_code.file_and_name(value.removeprefix(user_code.UNTRUSTED)) if is_code else None
+
+
+def _module_in(key: str, value: Any) -> str | None:
+    is_code = key in _CODE and isinstance(value, str)
+    return user_code.module_in(value.removeprefix(user_code.UNTRUSTED)) if is_code else None
 
 
 def _leaves(item: Any, key: str = "") -> Iterator[tuple[str, Any]]:

@@ -7,9 +7,9 @@ from pydantic import Field
 
 from rlx.config.schema import Size
 from rlx.control import options
-from rlx.control.algorithm import Metrics, State
-from rlx.control.collection import Actors, collect, collect_each
-from rlx.control.deep.actor_critic import ActorCritic
+from rlx.control.algorithm import GYMNASIUM, Metrics, State
+from rlx.control.collection import Act, Actors, collect, collect_each
+from rlx.control.deep.actor_critic import NORMALIZED, ActorCritic
 from rlx.control.networks import Params
 from rlx.control.updates import gradient_step
 from rlx.control.world import Transition, World
@@ -26,13 +26,13 @@ class A2C(ActorCritic):
     suited_to = {
         "CartPole-v1": {"normalize_rewards": True, "steps": 250},
         "Acrobot-v1": {"normalize_rewards": True, "steps": 250},
+        GYMNASIUM: NORMALIZED | {"steps": 500},
     }
 
     lr: options.LearningRate = 7e-4
     entropy_coef: options.EntropyCoef = 0.0
     value_coef: options.ValueCoef = 0.5
     max_grad_norm: options.MaxGradNorm = 0.5
-    normalize_rewards: options.NormalizeRewards = False
     envs: options.Envs = 16
     rollout_steps: options.RolloutSteps = 5
     rollouts_per_step: Annotated[Size, Field(description="The rollouts in a step of training.")] = 25
@@ -43,7 +43,7 @@ class A2C(ActorCritic):
         return optax.flatten(optax.chain(optax.clip_by_global_norm(self.max_grad_norm), rmsprop))
 
     def init(self, world: World, key: jax.Array) -> State:
-        state = self.init_actors(world, key, self.envs, self.normalize_rewards)
+        state = self.init_actors(world, key, self.envs)
         return state | {"moments": self.optimizer.init(state["params"])}
 
     def step(self, world: World, state: State, key: jax.Array) -> tuple[State, Metrics]:
@@ -59,7 +59,7 @@ class A2C(ActorCritic):
         return state, played | jax.tree.map(jnp.mean, metrics)
 
     def play(self, world: World, state: State, key: jax.Array) -> tuple[Actors, Transition, Metrics]:
-        return collect(world, state["actors"], self.sampler(state["params"]), key, self.rollout_steps)
+        return collect(world, state["actors"], self.sampler(state), key, self.rollout_steps)
 
     def learn(self, state: State, rollout: Transition) -> tuple[State, Metrics]:
         return gradient_step(self.optimizer, lambda params: self.loss(params, rollout), state)
@@ -89,7 +89,10 @@ class A3C(A2C):
         return state | {"copies": jax.tree.map(lambda x: jnp.broadcast_to(x, (self.envs, *x.shape)), state["params"])}
 
     def play(self, world: World, state: State, key: jax.Array) -> tuple[Actors, Transition, Metrics]:
-        return collect_each(world, state["actors"], self.sampler, state["copies"], key, self.rollout_steps)
+        def worker(params: Params) -> Act:
+            return self.sampler(state | {"params": params})
+
+        return collect_each(world, state["actors"], worker, state["copies"], key, self.rollout_steps)
 
     def learn(self, state: State, rollout: Transition) -> tuple[State, Metrics]:
         def take_turn(shared: tuple[Params, Any], gradient: Params) -> Any:

@@ -6,8 +6,8 @@ import optax
 from pydantic import Field
 
 from rlx.config.schema import Size
-from rlx.control import options
-from rlx.control.algorithm import Algorithm, Metrics, State
+from rlx.control import options, scaling
+from rlx.control.algorithm import GYMNASIUM, Algorithm, Metrics, State
 from rlx.control.collection import Actors, Replay, as_rows, collect, require_room
 from rlx.control.networks import ACTIVATIONS, Params, mlp, mlp_init, pick
 from rlx.control.updates import adam, gradient_step, repeat_updates, trainable
@@ -38,6 +38,7 @@ class DQN(Algorithm):
     suited_to = {
         "CartPole-v1": _CARTPOLE | _LONG_EPISODES,
         "Acrobot-v1": {"steps": 240, "lr_half_life": 100.0} | _LONG_EPISODES,
+        GYMNASIUM: {"steps": 240, "lr_half_life": 100.0} | _LONG_EPISODES,
     }
 
     lr: options.LearningRate = 1e-3
@@ -51,6 +52,8 @@ class DQN(Algorithm):
     max_grad_norm: options.MaxGradNorm = 10.0
     hidden: options.Hidden = (64, 64)
     activation: options.Activation = "relu"
+    normalize_observations: options.NormalizeObservations = False
+    normalize_rewards: options.NormalizeRewards = False
     envs: options.Envs = 16
     rollout_steps: options.RolloutSteps = 32
     updates_per_step: options.UpdatesPerStep = 64
@@ -64,6 +67,7 @@ class DQN(Algorithm):
         params_key, actors_key = jax.random.split(key)
         params = mlp_init(params_key, [world.observation_size, *self.hidden, world.action_size])
         return trainable(adam(self.lr, self.max_grad_norm), params) | {
+            **scaling.first_scales(world, self.envs, self.normalize_observations, self.normalize_rewards),
             "target": params,
             "actors": Actors.start(world, self.envs, actors_key),
             "replay": Replay.empty(world.step_shapes()[1], self.replay_transitions),
@@ -78,7 +82,8 @@ class DQN(Algorithm):
             return jax.random.choice(key, world.action_size, p=(1 - epsilon) * greedy + epsilon / world.action_size)
 
         actors, rollout, played = collect(world, state["actors"], explore, rollout_key, self.rollout_steps)
-        replay = state["replay"].add(as_rows(rollout))
+        # The buffer holds raw transitions, so that old ones are scaled as new ones are.
+        replay, scales = state["replay"].add(as_rows(rollout)), scaling.updated_scales(state, rollout, self.gamma)
         optimizer = adam(self.lr * 0.5 ** (state["step"] / self.lr_half_life), self.max_grad_norm)
 
         def update(learned: State, inputs: tuple[Transition, jax.Array]) -> tuple[State, Metrics]:
@@ -90,8 +95,8 @@ class DQN(Algorithm):
         batches = jax.vmap(lambda key: replay.sample(key, self.batch_transitions))(keys)
         counts = state["step"] * self.updates_per_step + jnp.arange(1, self.updates_per_step + 1)
         start = {name: state[name] for name in ("params", "moments", "target")}
-        learned, metrics = repeat_updates(update, start, (batches, counts))
-        return learned | {"actors": actors, "replay": replay}, played | metrics | {"epsilon": epsilon}
+        learned, metrics = repeat_updates(update, start, (scaling.scaled(scales, batches), counts))
+        return learned | scales | {"actors": actors, "replay": replay}, played | metrics | {"epsilon": epsilon}
 
     def q(self, params: Params, observation: jax.Array) -> jax.Array:
         return mlp(params, observation, ACTIVATIONS[self.activation])
@@ -107,4 +112,4 @@ class DQN(Algorithm):
         return losses.mean(), {"q": values.mean()}
 
     def act(self, world: World, state: State, observation: jax.Array, key: jax.Array) -> jax.Array:
-        return self.q(state["params"], observation).argmax()
+        return self.q(state["params"], scaling.scaled_observation(state, observation)).argmax()

@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -7,12 +7,15 @@ from pydantic import Field
 from rlx import kernels
 from rlx.config.schema import Size
 from rlx.control import options
-from rlx.control.algorithm import Metrics, State
+from rlx.control.algorithm import GYMNASIUM, Metrics, State
 from rlx.control.collection import as_rows, collect
-from rlx.control.deep.actor_critic import ActorCritic, require_minibatches
+from rlx.control.deep.actor_critic import NORMALIZED, ActorCritic, require_minibatches
 from rlx.control.networks import Params
 from rlx.control.updates import adam, minibatch_epochs
 from rlx.control.world import Transition, World
+
+# The paper's settings for MuJoCo, and a million moves. Its 2,048 moves a step are split among copies, which is faster.
+_MUJOCO: dict[str, Any] = {"steps": 488, "envs": 8, "rollout_steps": 256, "epochs": 10, "minibatches": 32, "lr": 3e-4}
 
 
 class PPO(ActorCritic):
@@ -26,15 +29,22 @@ class PPO(ActorCritic):
         "CartPole-v1": {"normalize_rewards": True},
         "Acrobot-v1": {"normalize_rewards": True},
         "Pendulum-v1": {"normalize_rewards": True, "gamma": 0.9, "steps": 150},
+        GYMNASIUM: NORMALIZED | _MUJOCO | {"lr_schedule": "linear"},
     }
 
     lr: options.LearningRate = 1e-3
+    lr_schedule: Annotated[
+        Literal["constant", "linear"], Field(description="A linear learning rate reaches 0 at --schedule-steps.")
+    ] = "constant"
+    schedule_steps: Annotated[
+        Size | None,
+        Field(description="The step at which a falling schedule ends. Default: --steps when the run began."),
+    ] = None
     lam: options.Lambda = 0.95
     clip: Annotated[float, Field(ge=0, description="The probability ratio is clipped to 1 plus or minus this.")] = 0.2
     entropy_coef: options.EntropyCoef = 0.0
     value_coef: options.ValueCoef = 0.5
     max_grad_norm: options.MaxGradNorm = 0.5
-    normalize_rewards: options.NormalizeRewards = False
     envs: options.Envs = 16
     rollout_steps: options.RolloutSteps = 128
     epochs: Annotated[Size, Field(description="The passes over each rollout.")] = 4
@@ -42,26 +52,32 @@ class PPO(ActorCritic):
 
     def check(self, world: World) -> None:
         require_minibatches(self.minibatches, self.envs * self.rollout_steps)
+        if self.lr_schedule == "constant":
+            self.refuse_changes(["schedule_steps"], "with --lr-schedule constant")
 
     def init(self, world: World, key: jax.Array) -> State:
-        state = self.init_actors(world, key, self.envs, self.normalize_rewards)
+        state = self.init_actors(world, key, self.envs)
         return state | {"moments": adam(self.lr, self.max_grad_norm).init(state["params"])}
 
     def step(self, world: World, state: State, key: jax.Array) -> tuple[State, Metrics]:
         rollout_key, update_key = jax.random.split(key)
-        explore = self.sampler(state["params"])
-        actors, rollout, metrics = collect(world, state["actors"], explore, rollout_key, self.rollout_steps)
+        actors, rollout, metrics = collect(world, state["actors"], self.sampler(state), rollout_key, self.rollout_steps)
         learned, more = self.learn(state, rollout, update_key)
-        return learned | {"actors": actors}, metrics | more
+        return learned | {"actors": actors}, metrics | more | {"episodes": rollout.ended.sum()}
 
     def learn(self, state: State, rollout: Transition, key: jax.Array) -> tuple[State, Metrics]:
         rollout, scale = self.rescaled(state, rollout)
         old_logprobs = self.actions(state["params"], rollout.observation).logprob(rollout.action)
         advantages, returns = self.advantages(state["params"], rollout, self.lam)
         rows = as_rows((rollout.observation, rollout.action, old_logprobs, advantages, returns))
-        optimizer = adam(self.lr, self.max_grad_norm)
+        optimizer = adam(self.learning_rate(state["step"]), self.max_grad_norm)
         learned, metrics = minibatch_epochs(optimizer, self.loss, state, rows, key, self.epochs, self.minibatches)
         return learned | scale, metrics
+
+    def learning_rate(self, step: jax.Array) -> Any:
+        if self.lr_schedule == "constant":
+            return self.lr
+        return self.lr * jnp.maximum(1 - step / (self.schedule_steps or self.default_steps), 0)
 
     def loss(self, params: Params, *minibatch: jax.Array) -> tuple[jax.Array, Metrics]:
         observations, actions, old_logprobs, advantages, returns = minibatch

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from pydantic import Field
 
 from rlx.config.schema import Size
-from rlx.control import options
-from rlx.control.algorithm import Metrics, State
+from rlx.control import options, scaling
+from rlx.control.algorithm import GYMNASIUM, Metrics, State
 from rlx.control.collection import record_episodes
-from rlx.control.deep.actor_critic import ActorCritic
+from rlx.control.deep.actor_critic import NORMALIZED, ActorCritic
 from rlx.control.networks import Params
 from rlx.control.updates import adam, gradient_step, trainable
 from rlx.control.world import Transition, World
@@ -24,6 +24,7 @@ class Reinforce(ActorCritic):
     """
 
     default_steps = 200
+    suited_to = {GYMNASIUM: NORMALIZED | {"episodes_per_step": 8}}
 
     estimator: Annotated[
         Literal["whole-return", "reward-to-go", "baseline"], Field(description="What weights each action's gradient.")
@@ -33,14 +34,19 @@ class Reinforce(ActorCritic):
     episodes_per_step: Annotated[Size, Field(description="Episodes in an update.")] = 32
 
     def init(self, world: World, key: jax.Array) -> State:
-        return trainable(adam(self.lr), self.init_params(world, key)) | {"env_steps": jnp.int32(0)}
+        scales = scaling.first_scales(
+            world, self.episodes_per_step, self.normalize_observations, self.normalize_rewards
+        )
+        return trainable(adam(self.lr), self.init_params(world, key)) | scales | {"env_steps": jnp.int32(0)}
 
     def step(self, world: World, state: State, key: jax.Array) -> tuple[State, Metrics]:
-        rollout, mask = record_episodes(world, self.sampler(state["params"]), key, self.episodes_per_step)
-        learned, metrics = gradient_step(adam(self.lr), lambda params: self.loss(params, rollout, mask), state)
+        rollout, mask = record_episodes(world, self.sampler(state), key, self.episodes_per_step)
+        # The next step begins new episodes, to which no discounted sum may carry over.
+        scaled, scales = self.rescaled(state, rollout._replace(truncated=rollout.truncated.at[:, -1].set(True)))
+        learned, metrics = gradient_step(adam(self.lr), lambda params: self.loss(params, scaled, mask), state)
         counted = {"env_steps": state["env_steps"] + mask.sum()}
         metrics |= {"return": rollout.reward.sum(-1, where=mask).mean()}
-        return learned | counted, metrics | counted
+        return learned | scales | counted, metrics | counted
 
     def loss(self, params: Params, rollout: Transition, mask: jax.Array) -> tuple[jax.Array, Metrics]:
         advantages, returns = jax.lax.stop_gradient(self.advantages(params, rollout, lam=1.0))

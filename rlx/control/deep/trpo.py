@@ -9,9 +9,9 @@ from pydantic import Field
 from rlx import kernels
 from rlx.config.schema import Size
 from rlx.control import options
-from rlx.control.algorithm import Metrics, State
+from rlx.control.algorithm import GYMNASIUM, Metrics, State
 from rlx.control.collection import as_rows, collect
-from rlx.control.deep.actor_critic import ActorCritic, require_minibatches
+from rlx.control.deep.actor_critic import NORMALIZED, ActorCritic, require_minibatches
 from rlx.control.networks import Params
 from rlx.control.updates import adam, minibatch_epochs
 from rlx.control.world import World
@@ -31,6 +31,7 @@ class TRPO(ActorCritic):
         "CartPole-v1": {"normalize_rewards": True},
         "Acrobot-v1": {"normalize_rewards": True, "steps": 50},
         "Pendulum-v1": {"normalize_rewards": True, "gamma": 0.9, "steps": 50},
+        GYMNASIUM: NORMALIZED | {"steps": 488, "envs": 8, "rollout_steps": 256},
     }
 
     max_kl: Annotated[float, Field(gt=0, description="The largest mean KL between a policy and the next.")] = 0.01
@@ -39,7 +40,6 @@ class TRPO(ActorCritic):
     backtracks: Annotated[int, Field(ge=0, le=100, description="The line search's limit on halvings.")] = 10
     lam: options.Lambda = 0.95
     lr: Annotated[float, Field(ge=0, description="The critic's learning rate.")] = 1e-3
-    normalize_rewards: options.NormalizeRewards = False
     envs: options.Envs = 16
     rollout_steps: options.RolloutSteps = 128
     epochs: Annotated[Size, Field(description="The critic's passes over each rollout.")] = 4
@@ -49,12 +49,12 @@ class TRPO(ActorCritic):
         require_minibatches(self.minibatches, self.envs * self.rollout_steps)
 
     def init(self, world: World, key: jax.Array) -> State:
-        state = self.init_actors(world, key, self.envs, self.normalize_rewards)
+        state = self.init_actors(world, key, self.envs)
         return state | {"moments": adam(self.lr).init({"critic": state["params"]["critic"]})}
 
     def step(self, world: World, state: State, key: jax.Array) -> tuple[State, Metrics]:
         params, (rollout_key, critic_key) = state["params"], jax.random.split(key)
-        actors, rollout, played = collect(world, state["actors"], self.sampler(params), rollout_key, self.rollout_steps)
+        actors, rollout, played = collect(world, state["actors"], self.sampler(state), rollout_key, self.rollout_steps)
         rollout, scale = self.rescaled(state, rollout)
         advantages, returns = as_rows(self.advantages(params, rollout, self.lam))
         observations, actions = as_rows((rollout.observation, rollout.action))

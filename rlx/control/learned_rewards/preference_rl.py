@@ -98,6 +98,7 @@ class PreferenceRL(PPO):
 
     default_env = "ring"
     default_steps = 60
+    takes_gymnasium = False
     suited_to = {"ring": {"lr": 3e-3, "gamma": 0.7, "hidden": (32, 32), "rollout_steps": 64}}
 
     labels: Annotated[Size, Field(description="Comparisons that the labeller answers in all.")] = 768
@@ -142,7 +143,7 @@ class PreferenceRL(PPO):
 
     def step(self, world: World, state: State, key: jax.Array) -> tuple[State, Metrics]:
         rollout_key, pairs_key, fit_key, ppo_key = jax.random.split(key, 4)
-        held, explore = fixed_horizon(world), self.sampler(state["params"])
+        held, explore = fixed_horizon(world), self.sampler(state)
         actors, rollout, metrics = collect(held, state["actors"], explore, rollout_key, self.rollout_steps)
         inputs = as_rows(features(world, rollout))
         labelled = self.ask(state, inputs, rollout, pairs_key)

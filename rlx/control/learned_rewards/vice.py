@@ -90,6 +90,7 @@ class VICE(SoftQ):
 
     default_env = "wall-maze"
     default_steps = 60
+    takes_gymnasium = False
 
     discriminator: Annotated[
         Literal["vice", "goal-classifier"], Field(description="VICE's own, or the plain classifier of MEDAL++.")

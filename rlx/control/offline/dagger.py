@@ -24,6 +24,7 @@ class DAgger(Fitted):
 
     default_env = "slippery-corridor"
     default_steps = 20
+    takes_gymnasium = False
 
     lr: options.LearningRate = 3e-3
     updates_per_step: options.UpdatesPerStep = 200

@@ -40,6 +40,7 @@ class SelfPlay(Algorithm):
 
     default_env = "hallway"
     default_steps = 100
+    takes_gymnasium = False
 
     proposer: Annotated[
         Literal["learned", "random", "none"],

@@ -21,6 +21,7 @@ class ValueIteration(Algorithm):
 
     default_env = "gridworld"
     default_steps = 100
+    takes_gymnasium = False
 
     policy: Annotated[
         Literal["optimal", "uniform"], Field(description="Whose values to find: uniform is policy evaluation.")
