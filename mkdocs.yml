@@ -65,6 +65,7 @@ nav:
       - docs/distillation.md
       - docs/preferences.md
       - docs/control.md
+      - docs/control-gymnasium.md
       - docs/control-tabular.md
       - docs/control-offline.md
       - docs/control-rewards.md

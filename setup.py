@@ -7,6 +7,9 @@ TFDS = ["array-record", "importlib-resources", "tensorflow-datasets>=4.9.9"]
 DATASETS = "datasets>=5.2"
 # Some of its scorers execute the answer. rlx/tasks/reasoning_gym/reward.py names those of this version.
 REASONING_GYM = "reasoning-gym==0.1.25"
+# gymnax holds it below 1.4. Pillow writes the GIF of `rlx eval --video`.
+GYMNASIUM = ["gymnasium[classic-control,mujoco]>=1.3", "pillow>=10"]
+MINARI = "minari[hdf5]>=0.6"
 
 setup(
     name="rlx",
@@ -63,6 +66,8 @@ setup(
         "cuda": ["jax[cuda13]"],
         "tpu": ["jax[tpu]"],
         "control": ["gymnax>=1.1"],  # It needs a JAX below 0.12.
+        "gymnasium": GYMNASIUM,
+        "minari": [MINARI, *GYMNASIUM],
         "gcs": ["gcsfs"],
         "datasets": [DATASETS],
         "reasoning-gym": [REASONING_GYM],
@@ -81,6 +86,8 @@ setup(
             "tensorboardX>=2.6",
             "wandb>=0.32",
             DATASETS,
+            MINARI,
+            *GYMNASIUM,
             REASONING_GYM,
             *TFDS,
         ],

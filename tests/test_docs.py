@@ -136,6 +136,7 @@ def test_the_flags_in_sentences_exist():
     known |= {word for parser in hooks.parsers().values() for word in parser._option_string_actions}
     known |= {"--scale", "--quick", "--large", "--logdir"}  # Of the manual's recipe, the figures and TensorBoard.
     known |= {"--size", "--task-seed", "--task-width"}  # Of reasoning-gym's tasks, whose own tests give them.
+    known |= {flag(name) for name in find_schemas("dqn", {"env": "gymnasium:ID"}).problem.model_fields}
     known |= set(re.findall(r"--[a-z-]+", "".join(x.read_text() for x in ROOT.glob("experiments/*.py"))))
     named = {word for page in TEXT for span in spans(page) for word in re.findall(r"--[a-z][a-z-]*", span)}
     assert {word.replace("--no-", "--") for word in named - known} - known == set()

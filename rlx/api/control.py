@@ -15,9 +15,10 @@ from rlx.api.eval_table import check_table, write_table
 from rlx.api.setup import set_up
 from rlx.config import user_code
 from rlx.config.code_hash import is_unchanged
-from rlx.config.schema import Count, Options, Size, Values, flag, merged, parse, require_known
+from rlx.config.schema import Count, Options, Size, Text, Values, flag, merged, parse, require_known
 from rlx.control.algorithm import Algorithm, State
 from rlx.control.catalog import ENVIRONMENTS
+from rlx.control.gym.video import film
 from rlx.control.learner import ControlLearner
 from rlx.control.offline.base import Offline
 from rlx.control.offline.datasets import mean_return, partly_random
@@ -25,7 +26,7 @@ from rlx.control.offline.files import as_npz
 from rlx.errors import UserError, explaining
 from rlx.io import storage
 from rlx.io.console import Display
-from rlx.parallel import devices
+from rlx.parallel import devices, hosts
 from rlx.parallel.memory import explaining_out_of_memory
 from rlx.runs.record import as_reported
 from rlx.runs.saved import SavedRun, find_run
@@ -40,6 +41,8 @@ class ControlEvalOptions(Options):
     """The episodes to play. Default: the run's --eval-episodes."""
     seed: Count | None = None
     """The seed of the episodes. Default: the run's, which repeats its own evaluation."""
+    video: Text | None = None
+    """A new .gif file, for a film of one more episode in a Gymnasium environment."""
 
 
 class CollectOptions(Options):
@@ -59,17 +62,19 @@ class ControlRun:
         self._run, self.step = run, run.step(checkpoint)
 
     def evaluate(self, *, out: epath.PathLike | None = None, quiet: bool = False, **options: Any) -> dict[str, Any]:
-        """Play the policy, and return the results that summary.json has. The options are `episodes` and `seed`.
+        """Play the policy, and return summary.json's results. The options are `episodes`, `seed` and `video`.
 
         `out` is a new JSONL file, which gets a line for each episode.
         """
         check_table(out)
         given = merged(options)
         for name in given.keys() - {*ControlEvalOptions.model_fields, *_OBJECTS}:
-            raise UserError(f"{flag(name)} is not for a control run, which takes --episodes and --seed")
+            raise UserError(f"{flag(name)} is not for a control run, which takes --episodes, --seed and --video")
         parsed = parse(ControlEvalOptions, given)
         learner, frozen, state = self._restored(given, Display(quiet), parsed.episodes)
         state |= {} if parsed.seed is None else {"key": np.asarray(jax.random.PRNGKey(parsed.seed))}
+        if parsed.video:
+            _write_video(storage.locate(parsed.video), learner, frozen, state, Display(quiet))
         inputs, count = devices.stack_members([(learner.algorithms[0], frozen, state)]), learner.program.episodes
         with explaining_out_of_memory(_IN_PLAYING):
             results = devices.member(learner.program.evaluate(*inputs), 0)
@@ -98,6 +103,27 @@ class ControlRun:
                 display.warn(f"the code of the {name} has changed since the run")
         frozen, state = setup.learner.shapes()
         return setup.learner, *self._run.checkpoints.restore(self.step, frozen if needs_data else {}, state)
+
+
+def _write_video(path: epath.Path, learner: ControlLearner, frozen: Any, state: State, display: Display) -> None:
+    world = learner.program.world
+    if not world.is_gymnasium:
+        raise UserError("--video needs a run in one of Gymnasium's environments, since only those can be drawn")
+    if path.suffix != ".gif":
+        raise UserError(f"--video must be a file whose name ends in .gif, not {path}")
+    if storage.exists(path):
+        raise UserError(f"{path} already exists: give a new --video")
+
+    def act(frozen: Any, state: State, observation: jax.Array, time: jax.Array) -> jax.Array:
+        key = jax.random.fold_in(state["key"], time)
+        return world.actions.to_env(learner.algorithms[0].act(world.replace(**frozen), state, observation, key))
+
+    with world.running():
+        policy = functools.partial(jax.jit(act), *jax.device_put((frozen, state)))
+        content, earned = film(world.env, policy, seed=int(state["key"][-1]))
+    with explaining(f"cannot write {path}", OSError):
+        hosts.on_writer(lambda: storage.write(path, content))
+    display.note(f"{path} shows an episode with a return of {earned:.4g}")
 
 
 def collect(

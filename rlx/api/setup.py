@@ -27,6 +27,8 @@ from rlx.config import user_code
 from rlx.config.schema import Options, Values, keyword_schema, merged, parse, plain_values, require_known
 from rlx.control.build import CONTROL, ControlInputs, suited_options
 from rlx.control.catalog import ENVIRONMENTS
+from rlx.control.gym.registry import PREFIX as ANY_GYMNASIUM
+from rlx.control.offline.minari_sets import is_minari, recorded_environment
 from rlx.data.held_out import Past
 from rlx.errors import UserError
 from rlx.io.console import Display
@@ -144,6 +146,8 @@ def set_up(
 ) -> Setup:
     """Check everything, and write nothing. Runs that are given one `shared` read their data and compile once."""
     values, shared = merged(values), shared or Shared()
+    if find_method(algorithm) is CONTROL and is_minari(values.get("data")):
+        values = merged(shared.once(recorded_environment, values["data"], values.get("env")), values)
     method, schemas = find_method(algorithm), find_schemas(algorithm, values)
     name, problem = user_code.recorded(algorithm, ALGORITHMS), parse(schemas.problem, values)
     inputs: Inputs
@@ -178,6 +182,8 @@ def set_up(
 
 def _env(algorithm: Any, values: Values) -> Any:
     given = values.get("env")
+    if given is None and is_minari(values.get("data")):
+        return ANY_GYMNASIUM  # Enough to know its options, before the data set is opened.
     return user_code.find(algorithm, "algorithm", ALGORITHMS).default_env if given is None else given
 
 

@@ -152,9 +152,12 @@ def _mark(file: Path, at_its_path: bool) -> Path:
 
 
 def _module_mark(name: str) -> Path:
-    """A module is known by its name and its package's place, so that another of that name is not taken for it."""
-    top = importlib.util.find_spec(name.partition(".")[0])  # Finding a submodule would import its package.
-    return _mark_named(f"module {name} {top and (top.origin or list(top.submodule_search_locations or ()))}")
+    """A module is known by its name and its place, so that another of that name is not taken for it."""
+    top, *inner = name.split(".")
+    found = importlib.util.find_spec(top)  # Finding a submodule would import its package.
+    folders = [Path(each, *inner) for each in (found and found.submodule_search_locations) or ()]
+    holding = (str(each) for each in folders if each.exists() or each.with_suffix(".py").exists())
+    return _mark_named(f"module {name} {found and (found.origin or next(holding, None))}")
 
 
 def _touch(mark: Path) -> None:

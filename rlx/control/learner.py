@@ -68,7 +68,7 @@ def _for_each_member(function: Callable[..., Any], arguments: tuple[Any, ...]) -
     """Map over the leading axis, along which a leaf of length 1 is shared by all."""
     leaves, structure = jax.tree.flatten(arguments)
     axes = [0 if len(x) > 1 else None for x in leaves]
-    mapped = jax.vmap(lambda *row: function(*structure.unflatten(row)), axes, axis_size=max(map(len, leaves)))
+    mapped = jax.vmap(lambda *row: function(*jax.tree.unflatten(structure, row)), axes, axis_size=max(map(len, leaves)))
     with jax.default_matmul_precision("float32"):
         return mapped(*(x if len(x) > 1 else x[0] for x in leaves))
 

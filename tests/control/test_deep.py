@@ -10,12 +10,12 @@ import rlx
 from rlx.control import ALGORITHMS, ENVIRONMENTS, Discrete, Environment, World
 from rlx.control.collection import Actors, Replay, collect, play_episodes
 from rlx.control.deep.a2c import A2C, A3C
-from rlx.control.deep.actor_critic import RewardScale
 from rlx.control.deep.dqn import DQN
 from rlx.control.deep.ppo import PPO
 from rlx.control.deep.reinforce import Reinforce
 from rlx.control.deep.trpo import TRPO
 from rlx.control.learner import ControlLearner
+from rlx.control.scaling import RewardScale
 from rlx.control.world import Transition
 from rlx.parallel import devices
 

@@ -33,15 +33,17 @@ class GymnasiumEnv:
     """Copies of the environment that `make` returns. Its observations are flattened by Gymnasium's own rules."""
 
     def __init__(self, make: Callable[[], Any], name: str, first: Any) -> None:
-        self._make, self.name, self._failure = make, name, None
+        self._make, self.name = make, name
+        self._failure: Exception | None = None
         self._lock = threading.Lock()  # XLA may run two callbacks at once.
         self.observation_space, self._action_space = first.observation_space, first.action_space
         read_space(first.action_space)
         if not first.observation_space.is_np_flattenable:
             raise UserError(f"{name} has observations of no fixed size, in a {type(first.observation_space).__name__}")
-        if (horizon := first.spec and first.spec.max_episode_steps) is None:
+        if not first.has_wrapper_attr("_max_episode_steps"):  # Only a registered one has the limit in its `spec`.
             raise UserError(f"{name} has no time limit: give --max-episode-steps, or wrap your own in a TimeLimit")
-        self.default_params, self._spare = Limit(horizon), _with_array_observations(first)
+        self.default_params = Limit(first.get_wrapper_attr("_max_episode_steps"))
+        self._spare = _with_array_observations(first)  # For the first observations of episodes.
         self._size = math.prod(self._spare.observation_space.shape)
         if make().unwrapped is first.unwrapped:
             raise UserError("rlx needs several copies of a Gymnasium environment: give a function that makes a new one")

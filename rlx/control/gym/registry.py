@@ -26,7 +26,7 @@ def gymnasium_factory(spec: str) -> Callable[..., Any]:
         require_extra("gymnasium", "gymnasium", spec)
         import gymnasium
 
-        module, _, name = spec.removeprefix(PREFIX).rpartition(":")
+        module, _, name = spec.partition(":")[2].rpartition(":")
         if not name or (module and not user_code.module_in(spec)):
             raise UserError(f"give gymnasium:ID, gymnasium:MODULE:ID, or FILE.py:NAME for a file, and not {spec}")
         if module:

@@ -4,13 +4,14 @@ import hashlib
 import io
 import math
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
 
 from rlx.control.algorithm import GivenData
 from rlx.control.collection import Replay
+from rlx.control.offline import minari_sets
 from rlx.control.spaces import DiscreteActions, describe_range
 from rlx.control.world import Transition, World
 from rlx.errors import UserError, explaining, suggestion
@@ -38,9 +39,10 @@ class _Fault(UserError):
 
 
 def read_transitions(path: str, world: World, in_order_for: str | None = None) -> GivenData:
-    """Read and check a file. `in_order_for` names an option that needs to know where episodes really end."""
+    """Read and check a file or minari:ID. `in_order_for` names an option that needs to know where episodes end."""
     with explaining(path, _Fault):
-        rows = _in_episodes(_checked(*_arrays(path), world), world.horizon, in_order_for)
+        arrays = _minari_arrays(path, world) if minari_sets.is_minari(path) else _arrays(path)
+        rows = _in_episodes(_checked(*arrays, world), world.horizon, in_order_for)
     digest = hashlib.sha256()
     for column in rows:
         digest.update(np.ascontiguousarray(column).data)
@@ -80,6 +82,11 @@ def _arrays(path: str) -> tuple[dict[str, np.ndarray], dict[str, str]]:
         raise _Fault(f"a damaged .npz file: {cause}") from error
 
 
+def _minari_arrays(data: str, world: World) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    arrays = minari_sets.read_arrays(data, world)
+    return {column: _numbers(arrays, column) for column in arrays}, {column: column for column in arrays}
+
+
 def _find_keys(present: Sequence[str]) -> dict[str, str]:
     keys = {column: found[0] for column, names in _KEYS.items() if (found := [x for x in names if x in present])}
     for column in _REQUIRED:
@@ -91,7 +98,7 @@ def _find_keys(present: Sequence[str]) -> dict[str, str]:
     return keys
 
 
-def _numbers(archive: np.lib.npyio.NpzFile, key: str) -> np.ndarray:
+def _numbers(archive: Mapping[str, np.ndarray], key: str) -> np.ndarray:
     try:
         array = np.asarray(archive[key])
     except ValueError as error:
