@@ -79,6 +79,7 @@ nav:
       - docs/tools.md
       - docs/labelling.md
       - docs/models.md
+      - docs/experts.md
       - docs/porting.md
   - Experiments:
       - docs/run-folder.md

@@ -30,6 +30,8 @@ class Workload:
     new_tokens: int = 32  # The limit.
     may_end: bool = False  # Whether one token of the vocabulary ends a completion.
     tied_share: float = 0.0  # Of the prompts, whose completions all get one reward.
+    experts: int = 0  # If set, the model is a Qwen3-MoE, and `active_experts` of them together are `mlp_width` wide.
+    active_experts: int = 1
 
     @property
     def flops(self) -> int:
@@ -50,14 +52,18 @@ WORKLOADS["large"] = dataclasses.replace(WORKLOADS["smol"], prompts=32, prompt_t
 WORKLOADS["ragged"] = dataclasses.replace(WORKLOADS["tiny"], new_tokens=256, may_end=True)
 WORKLOADS["loose"] = dataclasses.replace(WORKLOADS["ragged"], new_tokens=2048)
 WORKLOADS["tied"] = dataclasses.replace(WORKLOADS["tiny"], tied_share=0.75)
+WORKLOADS["experts"] = dataclasses.replace(WORKLOADS["tiny"], experts=16, active_experts=2)
 
 
 def write_model(folder: Path, w: Workload, rng: np.random.Generator) -> None:
     """Random weights and a word-level tokenizer, which has an end token only if completions may end."""
     kv_width = w.width // w.heads * w.kv_heads
     shapes = {f"self_attn.{name}_proj": (kv_width if name in "kv" else w.width, w.width) for name in "qkvo"}
-    shapes |= {f"mlp.{name}_proj": (w.mlp_width, w.width) for name in ("gate", "up")}
-    shapes |= {"mlp.down_proj": (w.width, w.mlp_width)}
+    hidden = w.mlp_width // w.active_experts
+    for mlp in [f"mlp.experts.{n}" for n in range(w.experts)] or ["mlp"]:
+        shapes |= {f"{mlp}.{name}_proj": (hidden, w.width) for name in ("gate", "up")}
+        shapes |= {f"{mlp}.down_proj": (w.width, hidden)}
+    shapes |= {"mlp.gate": (w.experts, w.width)} if w.experts else {}
     matrices = {f"layers.{n}.{name}": shape for n in range(w.layers) for name, shape in shapes.items()}
     matrices["embed_tokens"] = (w.vocabulary, w.width)
     norms = [
@@ -66,6 +72,8 @@ def write_model(folder: Path, w: Workload, rng: np.random.Generator) -> None:
     ]
     weights = {name: 0.02 * rng.standard_normal(shape, np.float32) for name, shape in matrices.items()}
     weights |= {name: np.ones(w.width, np.float32) for name in norms}
+    head_norms = [f"layers.{n}.self_attn.{name}_norm" for n in range(w.layers) for name in "qk" if w.experts]
+    weights |= {name: np.ones(w.width // w.heads, np.float32) for name in head_norms}
     safetensors.numpy.save_file({f"model.{k}.weight": v for k, v in weights.items()}, folder / "model.safetensors")
     config = {
         "model_type": "llama",
@@ -79,6 +87,9 @@ def write_model(folder: Path, w: Workload, rng: np.random.Generator) -> None:
         "tie_word_embeddings": True,
         "eos_token_id": w.vocabulary - 1 if w.may_end else None,
     }
+    if w.experts:
+        config |= {"model_type": "qwen3_moe", "moe_intermediate_size": hidden, "norm_topk_prob": True}
+        config |= {"num_experts": w.experts, "num_experts_per_tok": w.active_experts}
     (folder / "config.json").write_text(json.dumps(config))
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"t{n}": n for n in range(w.vocabulary)}, "t0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -96,24 +107,17 @@ def make_rows(w: Workload, rng: np.random.Generator) -> list[dict[str, Any]]:
     return [{"prompt": " ".join(f"t{n}" for n in row), "is_tied": bool(x)} for row, x in zip(ids, ties, strict=True)]
 
 
+def grpo_options(w: Workload, folder: str) -> dict[str, Any]:
+    """Write the workload's model into `folder`, and return the options of GRPO on it."""
+    rng = np.random.default_rng(0)
+    held_out, *rows = make_rows(w, rng)
+    write_model(Path(folder), w, rng)
+    sizes = {"prompts_per_step": w.prompts, "group_size": w.group_size, "max_new_tokens": w.new_tokens}
+    return {"model": folder, "task": rlx.Task(rows, [held_out], [length_mod_7]), "steps": w.steps, "kl_coef": 0} | sizes
+
+
 @contextlib.contextmanager
 def trained(w: Workload, **options: Any) -> Iterator[Path]:
     """The folder of a run of the workload."""
-    rng = np.random.default_rng(0)
-    held_out, *rows = make_rows(w, rng)
     with tempfile.TemporaryDirectory() as scratch:
-        write_model(Path(scratch), w, rng)
-        run = rlx.train(
-            "grpo",
-            model=scratch,
-            task=rlx.Task(rows, [held_out], [length_mod_7]),
-            steps=w.steps,
-            prompts_per_step=w.prompts,
-            group_size=w.group_size,
-            max_new_tokens=w.new_tokens,
-            kl_coef=0,
-            out=Path(scratch) / "run",
-            quiet=True,
-            **options,
-        )
-        yield Path(run)
+        yield Path(rlx.train("grpo", **grpo_options(w, scratch), out=Path(scratch) / "run", quiet=True, **options))

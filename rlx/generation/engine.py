@@ -17,6 +17,7 @@ from rlx.generation.stopping import STOPPED, Stopping
 from rlx.models.base import LanguageModel, Prompts, in_lockstep
 from rlx.models.logprobs import tempered_logits
 from rlx.models.packing import locate
+from rlx.models.routing import count_experts, empty_record, with_choices
 from rlx.parallel import devices
 
 _PIECE, _CPU_PIECES, _ACCELERATOR_PIECES = 32, 8, 256  # Prefill reads that many pieces of that many tokens at a time.
@@ -38,6 +39,7 @@ class Completions(NamedTuple):
     turns: jax.Array | None = None  # Of episodes, as in a Rollout. Their `tokens` hold the environment's too.
     has_cut_turn: jax.Array | None = None  # Of episodes, as in a Rollout.
     tool_calls: jax.Array | None = None  # Of episodes with tools, as in a Rollout.
+    experts: jax.Array | None = None  # Of a mixture of experts, as in a Rollout. A turn's cover its episode so far.
 
 
 class Context(NamedTuple):
@@ -47,6 +49,14 @@ class Context(NamedTuple):
     lengths: jax.Array  # [N]: the tokens in the cache.
     pending: jax.Array  # [N]: the latest token, which is not in the cache yet.
     room: jax.Array  # [N]: the tokens that may still be added.
+    experts: jax.Array | None  # [N, positions, layers, K]: those that each token in the cache went through.
+
+    @property
+    def memory(self) -> "Memory":
+        return self.cache, self.experts
+
+
+Memory = tuple[Cache, jax.Array | None]  # What reading a token writes to.
 
 
 def generate(
@@ -76,7 +86,7 @@ def generate(
         prompts, keys, temperature = mine
         room = limit if cache_layout(model) is DenseCache else min(limit, _FIRST_ROOM)
         decoder = _Decoder(model, keys, decoding.replace(temperature=temperature), stopping)
-        return finish(decoder, _Progress.start(prefill(model, prompts, size, room), limit), room)
+        return finish(decoder, _Progress.start(prefill(model, prompts, size, room, limit), limit), room)
 
     keys = row_keys(key, len(prompts.tokens), size, first)
     return devices.map_rows(sample_share, (prompts, keys, jnp.broadcast_to(decoding.temperature, keys.shape[:2])))
@@ -113,14 +123,19 @@ def row_keys(key: jax.Array, prompts: int, group_size: int, first: Any = 0) -> j
     return jax.vmap(jax.vmap(lambda row: jax.random.fold_in(key, row)))(rows)
 
 
-def prefill(model: LanguageModel, prompts: Prompts, group_size: int, room: int) -> Context:
-    """Read each prompt once, into a cache in which each row of its group has `room` for that many more tokens."""
-    count, cache = len(prompts.tokens), cache_layout(model).empty(model, prompts, group_size, room)
-    cache = _read(model, cache, prompts, jnp.arange(count) * group_size, jnp.zeros(count, int), _PIECE)
+def prefill(model: LanguageModel, prompts: Prompts, group_size: int, room: int, limit: int = 0) -> Context:
+    """Read each prompt once, into a cache in which each row of its group has `room` for that many more tokens.
+
+    `limit` is the room to which the cache may later grow.
+    """
+    (count, width), cache = prompts.tokens.shape, cache_layout(model).empty(model, prompts, group_size, room)
+    memory = cache, empty_record(model, count * group_size, width - 1 + max(room, limit))
+    cache, experts = _read(model, memory, prompts, jnp.arange(count) * group_size, jnp.zeros(count, int), _PIECE)
+    experts = None if experts is None else experts[::group_size].repeat(group_size, 0)
     # A prompt that only pads a batch gets no room, and so no tokens.
     by_prompt = (prompts.shared_lengths, prompts.tokens[:, -1], room * prompts.mask[:, -1])
     lengths, pending, rooms = (jnp.repeat(x, group_size) for x in by_prompt)
-    return Context(cache.share_prompts(), lengths, pending, rooms)
+    return Context(cache.share_prompts(), lengths, pending, rooms, experts)
 
 
 def extend(model: LanguageModel, context: Context, replies: Prompts) -> Context:
@@ -130,8 +145,8 @@ def extend(model: LanguageModel, context: Context, replies: Prompts) -> Context:
     counts, rows, width = counts * fits, jnp.arange(len(counts)), replies.tokens.shape[1]
     tokens = jnp.pad(replies.tokens, [(0, 0), (1, 0)]).at[rows, width - counts].set(context.pending)
     joined = Prompts(tokens, jnp.arange(width + 1) >= width - counts[:, None])
-    cache = _read(model, context.cache, joined, rows, context.lengths, min(_REPLY_PIECE, _PIECE))
-    return Context(cache, context.lengths + counts, tokens[:, -1], fits * (context.room - counts))
+    cache, experts = _read(model, context.memory, joined, rows, context.lengths, min(_REPLY_PIECE, _PIECE))
+    return Context(cache, context.lengths + counts, tokens[:, -1], fits * (context.room - counts), experts)
 
 
 def decode(
@@ -142,7 +157,7 @@ def decode(
     return progress.completions(keys.shape[1]), progress.context
 
 
-def _read(model: LanguageModel, cache: Cache, texts: Prompts, rows: jax.Array, starts: jax.Array, size: int) -> Cache:
+def _read(model: LanguageModel, memory: Memory, texts: Prompts, rows: Any, starts: Any, size: int) -> Memory:
     """Write all but the last token of each text into the cache's `rows`, from their positions `starts`.
 
     Texts are cut into pieces of `size`, and only those that hold tokens are read, so a long text costs others nothing.
@@ -153,16 +168,27 @@ def _read(model: LanguageModel, cache: Cache, texts: Prompts, rows: jax.Array, s
     at_once = min(max_pieces, at_once)
     pieces = -(-lengths // piece)
     table = [x.reshape(-1, at_once) for x in locate(pieces, -(-max_pieces // at_once) * at_once)]
-    forward = _unrolled(model, at_once * piece) if isinstance(cache, DenseCache) else model
+    forward = _unrolled(model, at_once * piece) if isinstance(memory[0], DenseCache) else model
 
-    def read_block(index: jax.Array, cache: Cache) -> Cache:
+    def read_block(index: jax.Array, memory: Memory) -> Memory:
         text, number, is_real = (x[index, :, None] for x in table)
         offsets = number * piece + jnp.arange(piece)
         positions = jnp.where(is_real & (offsets < lengths[text]), starts[text] + offsets, -1)
         attend = CachedAttention(rows[text[:, 0]], positions)
-        return forward(texts.at(text, offsets), jnp.maximum(positions, 0), attend, cache)[1]
+        return _read_tokens(forward, texts.at(text, offsets), attend, *memory)[1]
 
-    return jax.lax.fori_loop(0, in_lockstep(model, -(-pieces.sum() // at_once)), read_block, cache)
+    return jax.lax.fori_loop(0, in_lockstep(model, -(-pieces.sum() // at_once)), read_block, memory)
+
+
+def _read_tokens(model: Any, tokens: Any, attend: CachedAttention, cache: Cache, experts: Any) -> tuple[Any, Memory]:
+    """Read `tokens` into the cache and into any record of `experts`, and return their hidden states."""
+    inputs = (tokens, jnp.maximum(attend.positions, 0), attend, cache)
+    if experts is None:
+        hidden, cache = model(*inputs)
+        return hidden, (cache, None)
+    record = experts.at[jnp.where(attend.positions >= 0, attend.rows[:, None], len(experts)), attend.positions]
+    hidden, cache, chosen = with_choices(model, *inputs, record.get(mode="clip"))
+    return hidden, (cache, record.set(chosen, mode="drop"))
 
 
 def _unrolled(model: Any, rows: int) -> Callable[..., Any]:
@@ -189,17 +215,18 @@ class _Progress(NamedTuple):
     def completions(self, group_size: int) -> Completions:
         tokens, logprobs, entropies = self.record
         arrays = (tokens, jnp.arange(tokens.shape[1]) < self.drawn[:, None], logprobs, entropies)
-        return Completions(*(x.reshape(-1, group_size, *x.shape[1:]) for x in (*arrays, self.stop_state != STOPPED)))
+        by_row = Completions(*arrays, self.stop_state != STOPPED, experts=self.context.experts)
+        return jax.tree.map(lambda x: x.reshape(-1, group_size, *x.shape[1:]), by_row)
 
 
-def _stages(count: int, limit: int) -> list[tuple[int, int]]:
+def _stages(count: int, limit: int, has_experts: bool) -> list[tuple[int, int]]:
     """List the sizes of block in which `count` rows are decoded, each with the live rows at which it gives way."""
     if jax.default_backend() != "cpu":
         # A GPU decodes few rows no faster than many, and its kernel skips the rows that have ended.
         return [(count if jax.default_backend() == "gpu" else min(count, _ACCELERATOR_ROWS), 0)]
     many, some, few = _CPU_ROWS
     if limit <= 2 * _STRIDE or count <= 2 * few:  # Each size is compiled, which short completions would not repay.
-        return [(min(count, some), 0)]
+        return [(min(count, many if has_experts else some), 0)]  # A block of any size reads most of the experts.
     return [(many, many - some)] * (count >= many) + [(min(count, some), few), (few, 0)]
 
 
@@ -208,7 +235,7 @@ class _Decoder:
 
     def __init__(self, model: LanguageModel, keys: jax.Array, decoding: Decoding, stopping: Stopping) -> None:
         count, backend = keys.shape[0] * keys.shape[1], jax.default_backend()
-        self._model, self._stages = model, _stages(count, decoding.max_new_tokens)
+        self._model, self._stages = model, _stages(count, decoding.max_new_tokens, count_experts(model) > 0)
         self._tokens_per_check = _GPU_TOKENS_PER_CHECK if backend == "gpu" else 1
         self._forward, self._output_matrix = _unrolled(model, self._stages[-1][0]), model.output_matrix()
         self._keys, self._top_p = keys.reshape(count, *keys.shape[2:]), decoding.top_p
@@ -237,7 +264,7 @@ class _Decoder:
         is_live, drawn = progress.is_live[rows], progress.drawn[rows]
         positions = jnp.where(is_live, context.lengths[rows], -1)[:, None]
         attend = CachedAttention(rows, positions)
-        hidden, cache = self._forward(context.pending[rows, None], jnp.maximum(positions, 0), attend, context.cache)
+        hidden, (cache, experts) = _read_tokens(self._forward, context.pending[rows, None], attend, *context.memory)
 
         is_greedy = self._temperatures[rows] == 0
         temperature = jnp.where(is_greedy, 1.0, self._temperatures[rows])[:, None]
@@ -251,7 +278,7 @@ class _Decoder:
         moved = jnp.zeros(count, int).at[live].set(1, mode="drop")
         pending = context.pending.at[live].set(tokens, mode="drop")
         return _Progress(
-            Context(cache, context.lengths + moved, pending, context.room - moved),
+            Context(cache, context.lengths + moved, pending, context.room - moved, experts),
             progress.drawn + moved,
             progress.stop_state.at[live].set(self._transitions[progress.stop_state[rows], tokens], mode="drop"),
             tuple(x.at[live, drawn].set(new, mode="drop") for x, new in zip(progress.record, entries, strict=True)),

@@ -126,7 +126,8 @@ def _compile_generate(network: Network) -> Callable[..., Completions]:
     """Compile the sampler once for all models of one architecture, at any temperature and with any stop strings."""
 
     def draw(params: Params, prompts: Prompts, decoding: Decoding, stops: Any, seed: Any, first: Any) -> Completions:
-        return generate(network.bind(params), prompts, jax.random.PRNGKey(seed), decoding, Stopping(stops, ()), first)
+        drawn = generate(network.bind(params), prompts, jax.random.PRNGKey(seed), decoding, Stopping(stops, ()), first)
+        return drawn._replace(experts=None)
 
     return devices.compile_step(draw)
 

@@ -106,19 +106,29 @@ class Architecture:
         return 8 * self.layers * self.kv_heads * self.head_size * (prompt_tokens + group_size * completion_tokens)
 
 
-def built_in(layers: int, width: int, heads: int) -> Architecture:
-    """Make a Llama of that shape, which reads bytes."""
+def built_in(layers: int, width: int, heads: int, experts: int = 0, active_experts: int = 0) -> Architecture:
+    """Make a Llama of that shape, or with `experts` a Qwen3-MoE. It reads bytes."""
     if width % heads:
         raise UserError(f"--heads {heads} must divide --width {width}")
     if width // heads % 2:
         raise UserError(f"--width {width} over --heads {heads} is {width // heads}, and RoPE needs an even head size")
-    return Architecture(BYTE_VOCABULARY, layers, width, 3 * width, heads, heads, width // heads, context=4096)
+    dense = Architecture(BYTE_VOCABULARY, layers, width, 3 * width, heads, heads, width // heads, context=4096)
+    if not experts:
+        if active_experts:
+            raise UserError("--active-experts needs a mixture of experts: give --experts, or --model tiny-moe")
+        return dense
+    if (active := active_experts or 2) > experts:
+        raise UserError(f"--active-experts {active} must be at most --experts {experts}")
+    # A lone expert's weight would always be normalised to 1, and its router would get no gradient.
+    routing: Any = {"experts": experts, "active_experts": active, "normalised_routing": active > 1}
+    return dataclasses.replace(dense, family="qwen3_moe", qk_norm=True, mlp_width=dense.mlp_width // 2, **routing)
 
 
 SIZES = {
     "tiny": built_in(layers=2, width=64, heads=4),
     "small": built_in(layers=4, width=128, heads=4),
     "medium": built_in(layers=8, width=256, heads=8),
+    "tiny-moe": built_in(layers=2, width=64, heads=4, experts=8),
 }
 
 
@@ -129,3 +139,7 @@ class ShapeOptions(Options):
     """A built-in model's hidden size. Its MLP is three times as wide. Default: 64, 128 or 256, by its size."""
     heads: Size | None = None
     """A built-in model's attention heads. They must cut the width into heads of even size. Default: 4, 4 or 8."""
+    experts: Size | None = None
+    """The experts in a built-in model's layers, each half as wide as its MLP. Default: 8 for tiny-moe, else none."""
+    active_experts: Size | None = None
+    """How many of those experts each token goes through. Default: 2."""

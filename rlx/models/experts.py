@@ -5,6 +5,9 @@ the same in one call, but on a CPU it multiplies every token by every expert, an
 arguments are batched.
 """
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,87 +18,100 @@ from jax.ad_checkpoint import checkpoint_name
 from rlx.models.attention import SAVED
 from rlx.parallel.members import largest_of_members
 
-_TILES_PER_EXPERT = 2  # At an even load. Smaller tiles hold less padding, but each reads its expert's matrix again.
-_MIN_ROWS = 8
+_COPY_ROWS = 16  # A CPU copies out an expert's matrices in about the time that it multiplies this many rows by them.
+_FEW_TOKENS = 1024  # An accelerator does some 300 operations for each byte that it reads, so copies would cost more.
+
+Activation = Callable[[jax.Array], jax.Array]
+Kernels = tuple[jax.Array, jax.Array]  # `[experts, width, hidden]`, and `[experts, activated, width]`.
 
 
-class Routing(NamedTuple):
+class ExpertMatrices(nnx.Module):
+    """A matrix for each expert."""
+
+    def __init__(self, experts: int, inputs: int, outputs: int) -> None:
+        self.kernel = nnx.Param(jnp.zeros((experts, inputs, outputs)))
+
+
+class Tiles(NamedTuple):
     """Where the K choices of each of N tokens lie, in M tiles of R rows."""
 
-    weights: jax.Array  # [N, K]: the share of each choice in its token's output.
     rows: jax.Array  # [N, K]: the row of each choice, counted through all the tiles.
     tokens: jax.Array  # [M, R]: the token in each row, or N for none.
     experts: jax.Array  # [M]
     used: jax.Array  # The number of tiles that hold tokens. They come first.
 
-    def dispatch(self, x: jax.Array) -> jax.Array:
-        """Copy the tokens `[N, width]` into tiles `[M, R, width]`."""
-        return x.at[self.tokens].get(mode="fill", fill_value=0)
 
-    def combine(self, tiles: jax.Array) -> jax.Array:
-        """Sum each token's rows of `tiles` by their weights, into `[N, width]`."""
-        chosen = tiles.reshape(-1, tiles.shape[-1]).at[self.rows].get(unique_indices=True)
-        return jnp.sum(chosen * self.weights[..., None], axis=1)
+def gate_weights(logits: jax.Array, chosen: jax.Array, normalised: bool) -> jax.Array:
+    """Weigh the `chosen` experts `[N, K]` by a softmax of `logits`, over them alone if `normalised`, else over all."""
+    scores = jnp.take_along_axis(logits if normalised else jax.nn.softmax(logits), chosen, -1)
+    return jax.nn.softmax(scores) if normalised else scores
 
 
-def route(logits: jax.Array, active: int, normalised: bool) -> Routing:
-    """Send each token to the `active` experts with its largest `logits` `[N, experts]`."""
-    count, experts = logits.shape
-    weights, chosen = jax.lax.top_k(jax.nn.softmax(logits), active)
-    if normalised:
-        weights /= weights.sum(-1, keepdims=True)
+def through_experts(x: jax.Array, chosen: jax.Array, kernels: Kernels, activate: Activation) -> jax.Array:
+    """Send each token of `x` `[N, width]` through the MLPs of its `chosen` experts, into `[N, K, width]`."""
+    is_cpu = jax.default_backend() == "cpu"
+    if not is_cpu and len(x) <= _FEW_TOKENS:  # As in decoding. Every expert reads every token, with nothing copied.
+        at = chosen, jnp.arange(len(x))[:, None]
+        return jax.checkpoint(lambda x, first, second: (activate(x @ first) @ second)[at])(x, *kernels)
+    tiles = lay_out(chosen, len(kernels[0]))
+    inputs = x.at[tiles.tokens].get(mode="fill", fill_value=0)
+    if is_cpu:
+        outputs = _tile_by_tile(activate, inputs, kernels, tiles.experts, tiles.used)
+    else:  # An accelerator would be idle for most of a loop over small products.
+        outputs = activate(inputs @ kernels[0][tiles.experts]) @ kernels[1][tiles.experts]
+    return outputs.reshape(-1, x.shape[-1]).at[tiles.rows].get(unique_indices=True)
 
-    choices = chosen.reshape(-1)
-    size = max(-(-len(choices) // (experts * _TILES_PER_EXPERT)), min(count, _MIN_ROWS))
+
+def lay_out(chosen: jax.Array, experts: int) -> Tiles:
+    """Sort the choices `[N, K]` into tiles. Smaller ones hold less padding, but each copies its expert's matrices."""
+    (count, active), choices = chosen.shape, chosen.reshape(-1)
+    load = len(choices) / experts  # An expert costs (load / size + 1/2) (size + _COPY_ROWS) on a CPU.
+    best = math.sqrt(2 * load * _COPY_ROWS) if jax.default_backend() == "cpu" else load / 2
+    size = min(count, 8 * math.ceil(best / 8))
     max_tiles = (len(choices) + min(experts, len(choices)) * (size - 1)) // size  # However uneven the load is.
     so_far = (choices[:, None] == jnp.arange(experts)).cumsum(0)
     tiles = -(-so_far[-1] // size)
     rows = (tiles.cumsum() - tiles)[choices] * size + so_far[jnp.arange(len(choices)), choices] - 1
     tokens = jnp.full(max_tiles * size, count).at[rows].set(jnp.arange(len(choices)) // active)
     owners = jnp.minimum((jnp.arange(max_tiles)[:, None] >= tiles.cumsum()).sum(-1), experts - 1)
-    return Routing(
-        weights, rows.reshape(count, active), tokens.reshape(max_tiles, size), owners, largest_of_members(tiles.sum())
-    )
+    return Tiles(rows.reshape(count, active), tokens.reshape(max_tiles, size), owners, largest_of_members(tiles.sum()))
 
 
-class ExpertLinear(nnx.Module):
-    """A matrix for each expert."""
-
-    def __init__(self, experts: int, inputs: int, outputs: int, dtype: Any) -> None:
-        self.dtype = dtype
-        self.kernel = nnx.Param(jnp.zeros((experts, inputs, outputs)))
-
-    def __call__(self, tiles: jax.Array, routing: Routing) -> jax.Array:
-        return grouped_product(tiles.astype(self.dtype), self.kernel[...].astype(self.dtype), routing)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _tile_by_tile(activate: Activation, inputs: jax.Array, kernels: Kernels, experts: Any, used: Any) -> jax.Array:
+    """Skip empty tiles, and finish each while it is in the cache. The count is traced, so the gradient is by hand."""
+    return _forward(activate, inputs, kernels, experts, used)[0]
 
 
-def grouped_product(tiles: jax.Array, kernel: jax.Array, routing: Routing) -> jax.Array:
-    """Multiply each of `tiles` `[M, R, inputs]` by its expert's matrix in `kernel` `[experts, inputs, outputs]`."""
-    if jax.default_backend() == "cpu":
-        return checkpoint_name(_tile_by_tile(tiles, kernel, routing.experts, routing.used), SAVED)
-    return tiles @ kernel[routing.experts]  # An accelerator would be idle for most of a loop over small products.
+def _forward(activate: Activation, *arguments: Any) -> tuple[jax.Array, Any]:
+    inputs, (first, second), experts, used = jax.tree.map(jnp.asarray, arguments)
+
+    def add_tile(i: jax.Array, results: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        hidden = inputs[i] @ first[experts[i]]
+        return results[0].at[i].set(activate(hidden) @ second[experts[i]]), results[1].at[i].set(hidden)
+
+    zeros = jnp.zeros_like(inputs), jnp.zeros((*inputs.shape[:2], first.shape[-1]), inputs.dtype)
+    outputs, hidden = (checkpoint_name(x, SAVED) for x in jax.lax.fori_loop(0, used, add_tile, zeros))
+    return outputs, (hidden, *arguments)
 
 
-@jax.custom_vjp
-def _tile_by_tile(tiles: jax.Array, kernel: jax.Array, experts: jax.Array, used: jax.Array) -> jax.Array:
-    """Skip the empty tiles, and copy out one matrix at a time. The count is traced, so the gradient is by hand."""
-    tiles, kernel = jnp.asarray(tiles), jnp.asarray(kernel)
-    zeros = jnp.zeros((*tiles.shape[:2], kernel.shape[-1]), tiles.dtype)
-    return jax.lax.fori_loop(0, used, lambda i, outputs: outputs.at[i].set(tiles[i] @ kernel[experts[i]]), zeros)
+def _backward(activate: Activation, saved: Any, d_outputs: jax.Array) -> tuple[jax.Array, Kernels, None, None]:
+    hidden, inputs, kernels, experts, used = jax.tree.map(jnp.asarray, saved)
+
+    def add_tile(i: jax.Array, sums: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def pull_back(x: jax.Array, kernel: jax.Array, d_kernel: jax.Array, d_y: jax.Array) -> tuple[Any, Any]:
+            product = jnp.matmul(jax.lax.optimization_barrier(x.T), d_y, preferred_element_type=jnp.float32)
+            d_kernel = jax.lax.dynamic_update_index_in_dim(d_kernel, d_kernel[experts[i]] + product, experts[i], 0)
+            return jnp.einsum("ro,io->ri", d_y, kernel[experts[i]]), d_kernel
+
+        activated, through_activation = jax.vjp(activate, hidden[i])
+        d_activated, d_second = pull_back(activated, kernels[1], sums[2], d_outputs[i])
+        d_tile, d_first = pull_back(inputs[i], kernels[0], sums[1], *through_activation(d_activated))
+        return sums[0].at[i].set(d_tile), d_first, d_second
+
+    zeros = jnp.zeros_like(inputs), *(jnp.zeros(x.shape) for x in kernels)
+    d_inputs, d_first, d_second = jax.lax.fori_loop(0, used, add_tile, zeros)
+    return d_inputs, (d_first.astype(inputs.dtype), d_second.astype(inputs.dtype)), None, None
 
 
-def _backward(saved: tuple[jax.Array, ...], d_outputs: jax.Array) -> tuple[jax.Array, jax.Array, None, None]:
-    tiles, kernel, experts, used = map(jnp.asarray, saved)
-
-    def to_tile(i: jax.Array, d_tiles: jax.Array) -> jax.Array:
-        return d_tiles.at[i].set(jnp.einsum("ro,io->ri", d_outputs[i], kernel[experts[i]]))
-
-    def to_kernel(i: jax.Array, d_kernel: jax.Array) -> jax.Array:
-        product = jnp.matmul(jax.lax.optimization_barrier(tiles[i].T), d_outputs[i], preferred_element_type=jnp.float32)
-        return jax.lax.dynamic_update_index_in_dim(d_kernel, d_kernel[experts[i]] + product, experts[i], 0)
-
-    d_kernel = jax.lax.fori_loop(0, used, to_kernel, jnp.zeros(kernel.shape)).astype(kernel.dtype)
-    return jax.lax.fori_loop(0, used, to_tile, jnp.zeros_like(tiles)), d_kernel, None, None
-
-
-_tile_by_tile.defvjp(lambda *inputs: (_tile_by_tile(*inputs), inputs), _backward)
+_tile_by_tile.defvjp(_forward, _backward)

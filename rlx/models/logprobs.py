@@ -104,7 +104,8 @@ class _SideBySide:
         self.has_windows, self.is_sharded = has_windows(models[0]), is_sharded(models[0])
 
     def __call__(self, tokens: jax.Array, positions: jax.Array, attend: Any, cache: Any = None) -> tuple[Any, Any]:
-        return jnp.concatenate([model(tokens, positions, attend)[0] for model in self.models], -1), cache
+        states, caches = zip(*(model(tokens, positions, attend, cache) for model in self.models), strict=True)
+        return jnp.concatenate(states, -1), caches[0]
 
 
 def logprob_and_hit_head(model: LanguageModel) -> Head:

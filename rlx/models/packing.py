@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from rlx.models.attention import TILE, TiledAttention, Visible
 from rlx.models.base import Attend, LanguageModel, Sequences, extents, in_lockstep
 from rlx.models.fused_attention import ALIGNMENT, WholeRows, choose_kernel
+from rlx.models.routing import AfterSampling
 from rlx.parallel import devices
 
 _SHORT_ROWS = 4  # For cuDNN, a block has room for this many times the rows that it holds at full length.
@@ -30,9 +31,14 @@ class Block(NamedTuple):
     attend: Attend
     places: jax.Array  # [O]: where each output belongs in the flattened `[B, G, T]`. Past its end for padding.
     targets: jax.Array  # [O]: the token that each output is for, or -1 for padding, which comes last.
+    rows: jax.Array  # [C]: each input's row in the flattened `[B, G]`. A prompt's is one of its group.
 
     def outputs(self, model: LanguageModel, head: Callable[[jax.Array, jax.Array], Any]) -> Any:
-        """Run the model and its head, and return the outputs `[O, ...]`."""
+        """Run the model and its head, and return the outputs `[O, ...]`. `AfterSampling` adds to a dict of them."""
+        if isinstance(model, AfterSampling):
+            both = model(self.tokens[None], self.positions[None], self.attend, self.rows[None])
+            hidden, changed = (x[0, : len(self.places)] for x in both)
+            return head(hidden, self.targets) | {"changed": changed}
         hidden, _ = model(self.tokens[None], self.positions[None], self.attend)
         return head(hidden[0, : len(self.places)], self.targets)
 
@@ -118,7 +124,7 @@ class Packing:
         previous = completions.reshape(count, -1).at[row, jnp.maximum(offset - 1, 0)].get(mode="clip")
         tokens = jnp.where(in_row & (offset > 0), previous, prompts.at(self._group[row], positions))
         places = jnp.where(in_row, row * self._limit + offset, completions.size)[: self._outputs]
-        outputs = (places, completions.reshape(-1).at[places].get(mode="fill", fill_value=-1))
+        outputs = (places, completions.reshape(-1).at[places].get(mode="fill", fill_value=-1), row)
 
         if self._kernel == "tiled":
             own_start = jnp.where(is_real, starts[piece], self._size)

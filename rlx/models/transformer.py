@@ -12,10 +12,11 @@ from flax import nnx
 from rlx.models import attention
 from rlx.models.architecture import Architecture
 from rlx.models.base import Attend
-from rlx.models.experts import ExpertLinear, route
+from rlx.models.experts import ExpertMatrices, gate_weights, through_experts
 from rlx.models.lora import AdaptedLinear, Lora
 from rlx.models.projection import dot_general, prefers_weights_on_the_left, times_transposed
 from rlx.models.rope import Rotation, rotation_at
+from rlx.models.routing import Choices
 from rlx.parallel.shards import gathered, is_cut
 
 _NO_WINDOW = 2**30  # Longer than any sequence.
@@ -89,8 +90,8 @@ class Layer(nnx.Module):
         if a.experts:
             # In float32, since a rounded logit can change which experts are chosen.
             self.router = nnx.Linear(a.width, a.experts, use_bias=False, dtype=jnp.float32, rngs=rngs)
-            self.mlp_in: Any = ExpertLinear(a.experts, a.width, sum(a.projection_widths["mlp_in"]), dtype)
-            self.mlp_out: Any = ExpertLinear(a.experts, a.mlp_width, a.width, dtype)
+            self.mlp_in: Any = ExpertMatrices(a.experts, a.width, sum(a.projection_widths["mlp_in"]))
+            self.mlp_out: Any = ExpertMatrices(a.experts, a.mlp_width, a.width)
         else:
             self.mlp_in = linear("mlp_in", a.width, a.mlp_bias)
             self.mlp_out = linear("mlp_out", a.mlp_width, a.mlp_bias)
@@ -112,20 +113,29 @@ class Layer(nnx.Module):
         x += self.post_attention_norm(attended) if a.post_norms else attended
 
         normed = self.mlp_norm(x)
-        output = self._experts(normed) if a.experts else self.mlp_out(self._activate(self.mlp_in(normed)))
+        output, cache = self._experts(normed, cache) if a.experts else (self._mlp(normed), cache)
         return x + (self.post_mlp_norm(output) if a.post_norms else output), cache
 
-    def _activate(self, hidden: jax.Array) -> jax.Array:
-        if self.architecture.mlp == "gelu":
-            return jax.nn.gelu(hidden, approximate=True)
-        gate, up = jnp.split(hidden, 2, axis=-1)
-        return (jax.nn.silu(gate) if self.architecture.mlp == "swiglu" else jax.nn.gelu(gate, approximate=True)) * up
+    def _mlp(self, x: jax.Array) -> jax.Array:
+        return self.mlp_out(_activate(self.architecture.mlp, self.mlp_in(x)))
 
-    def _experts(self, x: jax.Array) -> jax.Array:
-        tokens = x.reshape(-1, x.shape[-1])
-        routing = route(self.router(tokens), self.architecture.active_experts, self.architecture.normalised_routing)
-        hidden = self._activate(self.mlp_in(routing.dispatch(tokens), routing))
-        return routing.combine(self.mlp_out(hidden, routing)).reshape(x.shape)
+    def _experts(self, x: jax.Array, cache: Any) -> tuple[jax.Array, Any]:
+        a, tokens = self.architecture, x.reshape(-1, x.shape[-1])
+        logits = self.router(tokens)
+        _, chosen = jax.lax.top_k(logits, a.active_experts)
+        if isinstance(cache, Choices):
+            chosen, cache = cache.swap(chosen)
+        kernels = self.mlp_in.kernel[...].astype(x.dtype), self.mlp_out.kernel[...].astype(x.dtype)
+        outputs = through_experts(tokens, chosen, kernels, functools.partial(_activate, a.mlp))
+        weights = gate_weights(logits, chosen, a.normalised_routing)
+        return jnp.sum(outputs * weights[..., None], axis=1).reshape(x.shape), cache
+
+
+def _activate(mlp: str, hidden: jax.Array) -> jax.Array:
+    if mlp == "gelu":
+        return jax.nn.gelu(hidden, approximate=True)
+    gate, up = jnp.split(hidden, 2, axis=-1)
+    return (jax.nn.silu(gate) if mlp == "swiglu" else jax.nn.gelu(gate, approximate=True)) * up
 
 
 class Transformer(nnx.Module):

@@ -57,6 +57,7 @@ def build_online(
 
     network = options.network(model)
     updater = Updater(network, options.epochs, options.minibatches, options.microbatches, options.staleness)
+    updater = dataclasses.replace(updater, replays_routing=options.routing_replay)
     if teacher is not None:
         updater = _with_teacher(updater, teacher, model, shape._replace(groups=options.prompts_per_step))
     decoding = problem.generation.decoding.replace(

@@ -96,7 +96,7 @@ class Collector:
                 hindsight = self._hindsight(grader.dialogue, by_member)
         scores = {}
         for m in members:
-            mine = devices.member(completions, m)
+            mine = devices.member(completions._replace(experts=None), m)
             with jax.profiler.TraceAnnotation("rlx/reward"):
                 scores[m], _ = grader.on_host(rows[m], mine, True, self.progress(state, m), played.get(m))
         stacked = devices.stack_members([scores.get(m, scores[members[0]]) for m in range(len(ids))])

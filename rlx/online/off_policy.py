@@ -27,6 +27,8 @@ class OffPolicyOptions(Options):
     """The largest importance weight that is left as it is."""
     correction_floor: Annotated[float, Field(ge=0, le=1), _UNCORRECTED] = 0.0
     """The smallest importance weight that is left as it is."""
+    routing_replay: bool = False
+    """In a mixture of experts, train each token through the experts that the sampler chose for it."""
 
     def build_correction(self) -> "Correction | None":
         masks, by_sequence = self.correction == "mask", self.correction_level == "sequence"

@@ -116,6 +116,8 @@ def check_online_options(options: OnlineOptions, recipe: Recipe, inputs: ModelIn
             f"--group-size {options.group_size} is too small: this algorithm compares a prompt's completions "
             f"with each other, and needs a group size of {recipe.advantages.smallest_group} or more"
         )
+    if options.routing_replay and not getattr(inputs.model.architecture, "experts", 0):
+        raise UserError("--routing-replay needs a mixture of experts, such as tiny-moe, and this model is dense")
     if options.temperature == 0:
         raise UserError("--temperature 0 is greedy, and training needs samples that differ")
     if options.prompts_per_step % options.minibatches:

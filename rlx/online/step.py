@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from rlx.generation.engine import Completions, generate
+from rlx.models.architecture import Architecture
 from rlx.models.base import Prompts
 from rlx.models.network import Params
 from rlx.online import critic, off_policy
 from rlx.online.parts import Estimate, Keep, Metrics, Sizes
+from rlx.online.routing import load_metrics
 from rlx.online.update import Estimated, Settings, State, Updater
 from rlx.parallel import devices
 from rlx.parallel.members import largest_of_members, repeat
@@ -138,6 +140,8 @@ class Step:
             columns=new.columns,
         )
         metrics = rollout_metrics(rollout) | settings.composition.metrics(raw, rewards.names)
+        if isinstance(a := self.updater.network.architecture, Architecture) and a.experts:
+            metrics |= load_metrics(rollout, a.experts)
         # What is not scored is not wrong.
         metrics["correct"] /= 1 - metrics[f"rewards/{rewards.correct_name}/unscored"]
         kept = keep(rollout) if keep else jnp.ones(len(raw), bool)
@@ -158,7 +162,9 @@ class Step:
         rounds = recipe.keep.max_rounds if recipe.keep and updater.staleness else pool.rounds
         state = state._replace(step=state.step + 1, prompts_drawn=state.prompts_drawn + rounds * len(pool.kept))
         shaped = batch.rollout.total_reward if any(part.adds_reward for part in recipe.shaping) else None
-        trained = Trained(pool._replace(metrics={}), estimate.advantages, shaped)
+        trained = Trained(
+            pool._replace(rollout=pool.rollout.replace(experts=None), metrics={}), estimate.advantages, shaped
+        )
         return state._replace(past=past), ({**pool.metrics, **metrics, **estimate.metrics}, trained)
 
     def _estimate(

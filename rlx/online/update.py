@@ -12,17 +12,20 @@ from rlx.generation.decoding import Decoding
 from rlx.models.base import LanguageModel
 from rlx.models.logprobs import Head, logprob_and_entropy_head, logprob_head, logprobs, token_outputs, with_old_policy
 from rlx.models.network import Network, Params
+from rlx.models.routing import AfterSampling
 from rlx.online import critic
 from rlx.online.curriculum import Tally
 from rlx.online.off_policy import Correction, gap_metrics, stale_weights
 from rlx.online.parts import Estimate, Metrics, Models, Tokens
 from rlx.online.recipe import Recipe
+from rlx.online.routing import change_metrics
 from rlx.rewards.composition import Composition
 from rlx.rollout.rollout import Rollout, masked_mean
 from rlx.training.optimizer import Optimizer
 from rlx.training.update import TrainState, update
 
 _LOSS_STREAM = 2**31 - 1  # Past the number of any epoch, whose shuffles come from the same key.
+_OUTPUTS = ("logp", "entropy", "sums")  # A head gives the first, the first two, or all.
 
 
 class Settings(NamedTuple):
@@ -76,6 +79,7 @@ class Updater:
     staleness: int = 0
     teacher: Network | None = None
     teacher_microbatches: int = 1
+    replays_routing: bool = False
 
     @property
     def has_one_update(self) -> bool:
@@ -107,7 +111,8 @@ class Updater:
             return logprobs(model, *sequences, settings.decoding.temperature, microbatches)
 
         if not (self.is_on_policy or is_stale):  # In bfloat16 the sampler's are off by more than a tight clip range.
-            rollout = rollout.replace(logprobs=under(models.policy))
+            policy = self._over(rollout, models.policy, logprob_head(models.policy, settings.decoding.temperature))
+            rollout = rollout.replace(logprobs=token_outputs(*policy, sequences, models.microbatches)["logp"])
         if models.reference is not None:
             rollout = rollout.replace(ref_logprobs=under(models.reference))
         if self.teacher is not None:
@@ -167,7 +172,7 @@ class Updater:
         known = self._known_outputs(recipe, minibatch)
         policy = descend(
             functools.partial(self._loss, settings, minibatch, state.step, key),
-            functools.partial(self._bind, settings, old_params),
+            functools.partial(self._bind, settings, old_params, rollout),
             TrainState(state.params, state.optimizer),
             known=known,
             is_guess=known is not None and not self.is_on_policy,
@@ -177,6 +182,8 @@ class Updater:
         else:
             gap = gap_metrics(rollout.logprobs, minibatch.sampler_logprobs, rollout.mask)
         metrics = policy.metrics | gap
+        if rollout.experts is not None:
+            metrics |= change_metrics(policy.outputs["changed"], policy.computed)
         state = state._replace(**policy.state._asdict())
         if recipe.critic is not None:
             assert minibatch.returns is not None and before.critic is not None
@@ -203,19 +210,32 @@ class Updater:
         if any(term.compares_completions for term in recipe.terms) or "vocabulary" in recipe.needs:
             return None
         logp = minibatch.sampler_logprobs if self.has_one_update else minibatch.rollout.logprobs
-        return {"logp": logp} | ({"entropy": minibatch.rollout.entropies} if "entropy" in recipe.needs else {})
+        known = {"logp": logp} | ({"entropy": minibatch.rollout.entropies} if "entropy" in recipe.needs else {})
+        return known if minibatch.rollout.experts is None else known | {"changed": jnp.zeros_like(logp)}
 
-    def _bind(self, settings: Settings, old_params: Params | None, params: Params) -> tuple[LanguageModel, Head]:
+    def _bind(
+        self, settings: Settings, old_params: Params | None, rollout: Rollout, params: Params
+    ) -> tuple[LanguageModel, Head]:
         model, temperature = self.network.bind(params), settings.decoding.temperature
         if old_params is not None:
             model, head = with_old_policy(
                 model, self.network.bind(old_params), temperature, settings.recipe.vocabulary_sums
             )
-            return model, lambda *inputs: dict(zip(("logp", "entropy", "sums"), head(*inputs), strict=True))
-        if "entropy" not in settings.recipe.needs:
-            return model, lambda *inputs: {"logp": logprob_head(model, temperature)(*inputs)}
-        both = logprob_and_entropy_head(model, temperature)
-        return model, lambda *inputs: dict(zip(("logp", "entropy"), both(*inputs), strict=True))
+        else:
+            has_entropy = "entropy" in settings.recipe.needs
+            head = (logprob_and_entropy_head if has_entropy else logprob_head)(model, temperature)
+        return self._over(rollout, model, head)
+
+    def _over(self, rollout: Rollout, policy: Any, head: Head) -> tuple[LanguageModel, Head]:
+        """Name the head's outputs, and show a mixture of experts the sampler's choices."""
+
+        def named(*inputs: jax.Array) -> dict[str, Any]:
+            outputs = head(*inputs)
+            return dict(zip(_OUTPUTS, outputs if isinstance(outputs, tuple) else [outputs], strict=False))
+
+        if rollout.experts is not None:
+            policy = AfterSampling(policy, rollout.experts, self.replays_routing)
+        return policy, named
 
     def _loss(
         self, settings: Settings, minibatch: Estimated, step: jax.Array, key: jax.Array, outputs: dict[str, Any]

@@ -62,7 +62,7 @@ def play(
     prompts = _with_own_prompts(dialogue, prompts, rows, episodes, group_size)
 
     logprobs, entropies = np.zeros((2, *shape, dialogue.max_tokens), np.float32)
-    in_cache, turn = dict.fromkeys(places, 0), 0
+    in_cache, turn, experts = dict.fromkeys(places, 0), 0, None
     _, context = draw(None, prompts)
     while live := {at: episode for at, episode in episodes.items() if not episode.is_over}:
         unread = [live[at].tokens[in_cache[at] :] if at in live else [] for at in np.ndindex(shape)]
@@ -70,7 +70,8 @@ def play(
         is_live = np.reshape([at in live for at in np.ndindex(shape)], shape)
         drawn, context = draw(context, Replies(padded, is_live, np.full(shape[0], turn)))
         yield
-        drawn = jax.tree.map(np.asarray, drawn)
+        assert drawn is not None
+        experts, drawn = drawn.experts, jax.tree.map(np.asarray, drawn._replace(experts=None))
         ids = [drawn.tokens[at][drawn.mask[at]].tolist() for at in live]
         for (at, episode), each in zip(live.items(), ids, strict=True):
             start, in_cache[at] = len(episode.tokens), len(episode.tokens) + len(each)
@@ -81,7 +82,7 @@ def play(
         turn += 1
 
     played = {m: [episode for at, episode in episodes.items() if at[0] == m] for m in rows}
-    return prompts, _as_arrays(episodes, logprobs, entropies, dialogue.has_tools), played
+    return prompts, _as_arrays(episodes, logprobs, entropies, dialogue.has_tools)._replace(experts=experts), played
 
 
 def _with_own_prompts(

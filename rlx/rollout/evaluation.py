@@ -104,7 +104,7 @@ class Evaluator:
         temperatures = jnp.append(jnp.full(self._samples, decoding.temperature), 0.0)
         decoding = Decoding(temperatures, decoding.top_p, group, self._new_tokens)
         if self._grader.dialogue is None:
-            return generate(model, given, key, decoding, stopping, first)
+            return generate(model, given, key, decoding, stopping, first)._replace(experts=None)
         return sample_turn(self._grader.dialogue, model, context, given, key, decoding, first)
 
 

@@ -41,6 +41,8 @@ class Rollout(struct.PyTreeNode):
             malformed, ran out of time and gave too long an output. None without tools.
         teacher_logprobs: `[B, G, T]`, under the `--teacher`. None unless a part needs "teacher".
         columns: each numeric column of the data, `[B]`, with NaN in an empty cell. None unless a part needs "columns".
+        experts: `[B, G, P - 1 + T, layers, active experts]`, those that the sampler sent each token through, by its
+            position from the prompt's first token. None for a dense model.
     """
 
     prompt_ids: jax.Array
@@ -64,6 +66,7 @@ class Rollout(struct.PyTreeNode):
     tool_calls: jax.Array | None = None
     teacher_logprobs: jax.Array | None = None
     columns: dict[str, jax.Array] | None = None
+    experts: jax.Array | None = None
 
     @property
     def sequences(self) -> Sequences:

@@ -199,6 +199,7 @@ HABITS = {"system_prompt": "Be 'brief'.", "prompt_template": "Q: {prompt}\n"}
 # The model, what is exported of it, and the run's options.
 CASES = {
     **{f"{name} {kind}": (name, kind, {}) for name in ("tiny", *FAMILIES) for kind in ("merged", "adapter")},
+    "tiny-moe": ("tiny-moe", "whole", {}),
     "chat": ("llama", "whole", HABITS),
     "plain": ("llama", "whole", HABITS | {"chat": False}),
     "chat without BOS": ("llama", "whole", {"tokenizer": {"chat_template": "U: {{ messages[0].content }}"}}),

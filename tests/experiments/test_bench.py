@@ -3,10 +3,12 @@ import subprocess
 import sys
 
 import jax
+import numpy as np
 import pytest
 
-from experiments import bench, bench_accelerator
-from experiments.harness.workloads import WORKLOADS, Workload
+import rlx
+from experiments import bench, bench_accelerator, bench_experts
+from experiments.harness.workloads import WORKLOADS, Workload, write_model
 
 pytestmark = pytest.mark.slow
 
@@ -37,6 +39,13 @@ def test_ragged_completions_end_early_and_tied_groups_tie():
 
 def test_the_three_public_calls_run_the_same_workload():
     assert bench.measure(SMALL, "float32", own_loop=True)["mean_length"] == SMALL.new_tokens
+
+
+def test_the_workload_with_experts_has_the_active_size_of_the_dense_one(tmp_path):
+    write_model(tmp_path, WORKLOADS["experts"], np.random.default_rng(0))
+    a = rlx.load(tmp_path).source.architecture
+    assert (a.experts, a.active_experts, 2 * a.mlp_width) == (16, 2, WORKLOADS["tiny"].mlp_width)
+    assert len(list(bench_experts.timed_steps(dataclasses.replace(SMALL, experts=4, active_experts=2)))) == SMALL.steps
 
 
 def test_a_row_that_fails_is_marked_and_keeps_its_log(tmp_path):

@@ -46,13 +46,17 @@ def equations(jaxpr):
 
 
 @pytest.mark.parametrize(
-    ("platform", "algorithm", "members", "layers"),
-    [("cuda", "grpo", 2, 5), ("cuda", "ppo", 1, 1), ("tpu", "grpo", 2, 1), ("tpu", "ppo", 1, 5)],
+    ("platform", "algorithm", "members", "layers", "experts"),
+    [
+        *[("cuda", "grpo", 2, 5, 0), ("cuda", "ppo", 1, 1, 0), ("tpu", "grpo", 2, 1, 0), ("tpu", "ppo", 1, 5, 0)],
+        *[("cuda", "grpo", 1, 5, 16), ("tpu", "grpo", 2, 1, 16)],
+    ],
 )
-def test_a_bfloat16_step_lowers(platform, algorithm, members, layers, monkeypatch, tmp_path):
+def test_a_bfloat16_step_lowers(platform, algorithm, members, layers, experts, monkeypatch, tmp_path):
     pretend(platform, monkeypatch)
     options = {"task": "grid", "difficulty": 3, "max_new_tokens": 256, "warm_start_steps": 0, "microbatches": 2}
     options |= {"layers": layers, "width": 128, "heads": 2}
+    options |= {"experts": experts, "routing_replay": True} if experts else {}
     learner = jobs.prepare(algorithm, options, None, RunFolder(tmp_path), False, Display(True), Shared()).setup.learner
     frozen, state = jax.tree.map(lambda x: jax.ShapeDtypeStruct((members, *x.shape), x.dtype), learner.shapes())
     ids, count = np.zeros((1, 4, 16), np.int32), np.ones(1, np.int32)
