@@ -22,6 +22,8 @@ def run(name: str, size: str, out: Path) -> record.Record:
     values, sittings = _measure(name, size, out, is_pilot=False)
     for ending in ("json", *record.PICTURES):  # So that new values never lie beside an older run's verdict.
         (out / f"{name}.{ending}").unlink(missing_ok=True)
+    if "seed" in values:  # Beside rows that have none, seeds are floats, which would be rounded like the rest.
+        values = values.astype({"seed": "Int64"})
     values.to_csv(out / f"{name}.csv", index=False, float_format="%.7g")
     result = record.derived(name, size, record.read_values(out / f"{name}.csv"))
     result |= {"commits": list(dict.fromkeys(sitting["commit"] for sitting in sittings)), **record.environment()}

@@ -54,6 +54,12 @@ def test_each_setting_is_judged_on_seeds_of_its_own_which_no_pilot_has(add_figur
     assert seeds[0] == seeds[1] and not seeds[0] & seeds[2]
 
 
+def test_seeds_keep_every_digit_beside_rows_that_have_none(add_figure):
+    add_figure(first="return pd.DataFrame({'seed': [98765430, 98765431, 98765432, None], 'rise': 1, 'push': 1})")
+    assert main(["toy", "--out", "out"]) == 0
+    assert pandas.read_csv("out/toy.csv")["seed"].nunique() == 3
+
+
 def test_a_pilot_shows_the_preconditions_and_no_effect(add_figure, capsys):
     add_figure(push=0.25, first="assert trial.is_pilot")
     assert main(["toy", "--pilot", "--out", "out"]) == 0
