@@ -18,6 +18,7 @@ from rlx.models.base import Prompts
 from rlx.models.chat import MARK, Messages, filled, from_json
 from rlx.models.tokenizer import BREAK, Tokenizer, utf8
 
+SMALLEST_BUCKET = 16  # Tokens.
 _FIELD = re.compile(r"\{([^{}]+)\}")
 
 
@@ -116,7 +117,7 @@ def _token_counts(texts: Sequence[str], tokenizer: Tokenizer) -> list[int]:
     return [len(ids) for at in range(0, len(texts), 4096) for ids in tokenizer.encode(texts[at : at + 4096])]
 
 
-def padded_length(length: int, smallest: int) -> int:
+def padded_length(length: int, smallest: int = SMALLEST_BUCKET) -> int:
     """Round a length up to a power of two, so that few shapes are compiled."""
     return max(smallest, 1 << (length - 1).bit_length())
 

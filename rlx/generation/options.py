@@ -17,7 +17,6 @@ from rlx.models.base import Prompts
 from rlx.models.source import ModelSource
 
 _MAX_NEW_TOKENS = 256
-_SMALLEST_BUCKET = 16
 
 
 class FormatOptions(Options):
@@ -81,7 +80,7 @@ class Generation:
 
     def bucket(self, prompt_tokens: int) -> int:
         """Round a prompt's length up to one of a few widths, so that few programs are compiled."""
-        return min(padded_length(prompt_tokens, _SMALLEST_BUCKET), self.room)
+        return min(padded_length(prompt_tokens), self.room)
 
     def render(self, row: Row) -> str:
         return self.form.render(row, self.model.tokenizer)

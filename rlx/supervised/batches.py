@@ -9,14 +9,14 @@ import jax
 import numpy as np
 
 from rlx.data.examples import Example
-from rlx.data.prompts import PromptFormat, draw_indices, padded_length
+from rlx.data.prompts import SMALLEST_BUCKET, PromptFormat, draw_indices, padded_length
 from rlx.errors import UserError
 from rlx.models.base import Prompts
 from rlx.models.source import ModelSource
 from rlx.models.tokenizer import Tokenizer
 from rlx.parallel import devices
 
-_SMALLEST_BUCKET, _TEXTS_AT_ONCE, _MAX_ANSWER_TOKENS = 16, 4096, 1024
+_TEXTS_AT_ONCE, _MAX_ANSWER_TOKENS = 4096, 1024
 
 
 class Batch(NamedTuple):
@@ -120,7 +120,7 @@ class ExampleSet:
 
     def batch(self, indices: np.ndarray, rng: np.random.Generator | None = None) -> Batch:
         needed = zip(self.lengths[indices].max(0).tolist(), self.longest, strict=True)
-        prompt_length, answer_length = (min(padded_length(length, _SMALLEST_BUCKET), limit) for length, limit in needed)
+        prompt_length, answer_length = (min(padded_length(length), limit) for length, limit in needed)
         shape = (len(indices), self.max_answers, answer_length)
         tokens, mask = np.zeros(shape, np.int32), np.zeros(shape, bool)
         wins = np.zeros((*shape[:2], self.max_answers), np.float32)
@@ -159,7 +159,7 @@ def stack_batches(batches: Sequence[Batch]) -> Batch:
 def over_batches(function: Callable[[Batch], Any], examples: Examples, rows: int, axis: int = 0) -> Any:
     """Apply `function` to `rows` examples of like length at a time, and join the results in order along `axis`."""
     count, lengths = len(examples), getattr(examples, "lengths", None)
-    order = np.arange(count) if lengths is None else np.lexsort(np.ceil(np.log2(lengths.clip(_SMALLEST_BUCKET))).T)
+    order = np.arange(count) if lengths is None else np.lexsort(np.ceil(np.log2(lengths.clip(SMALLEST_BUCKET))).T)
     rng, parts = np.random.default_rng(0), []
     for first in range(0, count, rows):
         indices = order[np.minimum(first + np.arange(rows), count - 1)]  # The last batch keeps the shape.

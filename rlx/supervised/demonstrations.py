@@ -16,8 +16,6 @@ from rlx.tasks.builtin.common import Demonstrate
 from rlx.tasks.environment import Episode
 from rlx.training.method import Shared
 
-_SMALLEST_BUCKET = 16
-
 
 class _Drawn(NamedTuple):
     prompts: Prompts
@@ -71,7 +69,7 @@ class Demonstrations:
         ids[::2], ids[1::2] = tell(episodes[::2]), dialogue.prompt_ids(episodes[1::2])
         room = self.model.architecture.context - self.max_new_tokens
         ids = [row[-room:] for row in ids]
-        prompts = Prompts.pad(ids, min(padded_length(max(map(len, ids)), _SMALLEST_BUCKET), room))
+        prompts = Prompts.pad(ids, min(padded_length(max(map(len, ids))), room))
         return _Drawn(prompts, *zip(*((e.tokens, e.turn_of_token, e.truncated) for e in episodes), strict=True))
 
 
