@@ -3,7 +3,7 @@
 A step tokenises fresh random prompts, samples every token at temperature 1, decodes to text, calls a
 Python reward, and makes one AdamW update of all the weights of a Llama. There is no KL term.
 Completions end early in ragged, and in loose, whose limit is generous. In tied, three groups in four have one reward.
-The workload large is for accelerators, and cartpole times PPO for control.
+The workloads large and half are for accelerators, and cartpole times PPO for control.
 """
 
 import argparse
@@ -25,6 +25,7 @@ from experiments import bench_cartpole, bench_own_loop
 from experiments.harness.workloads import WORKLOADS, Workload, trained
 
 LR = 1e-6
+PEAK_FLOPS = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12}  # Dense bfloat16, from NVIDIA's data sheets.
 
 
 def measure(w: Workload, dtype: str, own_loop: bool = False) -> dict[str, float]:
@@ -81,6 +82,15 @@ def breakdown(w: Workload, dtype: str) -> dict[str, float]:
     }
 
 
+def rates(w: Workload, seconds: dict[str, float], dtype: str) -> dict[str, float]:
+    """The figures that samplers and trainers publish, from a `breakdown` of a workload of fixed lengths."""
+    found = {"tokens_per_s": w.prompts * w.group_size * w.new_tokens / (seconds["prefill"] + seconds["decode"])}
+    if dtype == "bfloat16" and (peak := PEAK_FLOPS.get(jax.devices()[0].device_kind)):
+        update = seconds["forward_backward"] + seconds["optimizer"]
+        found["update_peak_share"] = 3 / 4 * w.flops / update / (peak * jax.device_count())
+    return found
+
+
 def traced(w: Workload, **options: Any) -> dict[str, np.ndarray]:
     """The seconds, in each traced step, of the spans that rlx marks in a profile."""
     with trained(dataclasses.replace(w, steps=5), profile=True, **options) as run:
@@ -123,7 +133,10 @@ def main() -> None:
         about["tenfold"] = arguments.tenfold
     about |= {"own_loop": True} if arguments.own_loop else {}
     about |= measure(w, arguments.dtype, arguments.own_loop)
-    print(json.dumps(about | ({"breakdown_s": breakdown(w, arguments.dtype)} if arguments.breakdown else {})))
+    if arguments.breakdown:
+        about["breakdown_s"] = seconds = breakdown(w, arguments.dtype)
+        about |= {} if w.may_end or w.tied_share else rates(w, seconds, arguments.dtype)
+    print(json.dumps(about))
 
 
 if __name__ == "__main__":

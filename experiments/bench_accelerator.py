@@ -34,6 +34,12 @@ def of_bench(line: str, _: Path) -> str:
     )
 
 
+def of_rates(line: str, out: Path) -> str:
+    found = json.loads(line)
+    peak = f", {found['update_peak_share']:.0%} of peak in the update" if "update_peak_share" in found else ""
+    return f"{of_bench(line, out)}, {found['tokens_per_s']:,.0f} sampled tokens a second{peak}"
+
+
 def of_run(_: str, out: Path) -> str:
     summary = json.loads((out / "summary.json").read_text())
     return f"pass@1 {summary['start']['pass@1']:.2f} to {summary['final']['pass@1']:.2f}"
@@ -49,10 +55,12 @@ def rows(quick: bool) -> list[Row]:
     seeds, rates = (2, "1e-4,2e-4") if quick else (8, "2e-5,4e-5,7e-5,1e-4,1.5e-4,2e-4,4e-4,8e-4")
     tests = "tests/kernels/test_oracles.py" if quick else "tests/kernels tests/models/test_fused_attention.py"
     steps = [("tiny", "float32"), ("smol", "float32"), ("smol", "bfloat16"), ("large", "bfloat16")][: 1 if quick else 4]
+    rated = "tiny" if quick else "half"
     return [
         Row("kernel tests", f"-m pytest -q {tests}", lambda line, _: line),
         Row("quick start", f"-m rlx train grpo --out OUT {short}", of_run),
         *(Row(f"{name} {dtype}", f"-m experiments.bench {name} --dtype {dtype}", of_bench) for name, dtype in steps),
+        Row(f"{rated} rates", f"-m experiments.bench {rated} --dtype bfloat16 --breakdown", of_rates),
         Row("sweep", f"-m rlx sweep grpo --seeds {seeds} --grid lr={rates} --out OUT {short}", of_sweep),
     ]
 

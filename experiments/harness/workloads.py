@@ -47,6 +47,7 @@ class Workload:
 WORKLOADS = {
     "tiny": Workload(4, 128, 384, heads=4, kv_heads=4, vocabulary=64, prompts=16, prompt_tokens=32, steps=12),
     "smol": Workload(30, 576, 1536, heads=9, kv_heads=3, vocabulary=49_152, prompts=2, prompt_tokens=64, steps=5),
+    "half": Workload(24, 896, 4864, 14, 2, vocabulary=151_936, prompts=16, prompt_tokens=256, steps=5, new_tokens=512),
 }
 WORKLOADS["large"] = dataclasses.replace(WORKLOADS["smol"], prompts=32, prompt_tokens=256, new_tokens=256)
 WORKLOADS["ragged"] = dataclasses.replace(WORKLOADS["tiny"], new_tokens=256, may_end=True)

@@ -5,6 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from rlx.models.architecture import Architecture
 from rlx.models.logprobs import LOGITS_PER_CHUNK
@@ -51,7 +52,8 @@ def training_needs(learner: Any, network: Network, shape: BatchShape, microbatch
     is_summed = rows < all_rows  # Over blocks or devices, beside one block's gradient.
     gradients = (1 + is_summed) * device_bytes(weights.params, count) + _gathered_bytes(weights.params, count)
     logits = 3 * 4 * min(tokens * network.architecture.vocab_size, LOGITS_PER_CHUNK)
-    activations = _activation_bytes(network, tokens) + logits + working_bytes(network, weights, count)
+    copies = working_bytes(network, weights, count) + _expert_copies(network)
+    activations = _activation_bytes(network, tokens) + logits + copies
     return MemoryNeeds(device_bytes(learner.shapes(), count), gradients, activations)
 
 
@@ -59,6 +61,14 @@ def working_bytes(network: Network, weights: Weights, count: int) -> int:
     """Estimate the copies of weights that a pass makes: in the compute dtype, and gathered from the other devices."""
     model = weights.base or weights.params
     return (0 if network.dtype == "float32" else device_bytes(model, count) // 2) + _gathered_bytes(model, count)
+
+
+def _expert_copies(network: Network) -> int:
+    """Count what an accelerator copies of a layer's experts: a set for each of three tiles, and their gradients."""
+    a = network.architecture
+    if not isinstance(a, Architecture) or jax.default_backend() == "cpu":
+        return 0
+    return 2 * 3 * a.experts * 3 * a.width * a.mlp_width * jnp.dtype(network.dtype).itemsize
 
 
 def _gathered_bytes(params: Any, count: int) -> int:

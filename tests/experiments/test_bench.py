@@ -22,6 +22,16 @@ def test_the_arithmetic_of_a_step_is_counted():
     assert WORKLOADS["smol"].flops == pytest.approx(without_attention + attention, rel=1e-4)
 
 
+def test_the_rates_of_half_are_those_of_its_tokens_and_weights(monkeypatch):
+    """6 operations for each weight and token. Qwen2.5-0.5B has 0.36B weights in its layers, and 0.49B in all."""
+    monkeypatch.setitem(bench.PEAK_FLOPS, jax.devices()[0].device_kind, 1e15)
+    seconds = {"prefill": 0.5, "decode": 1.5, "forward_backward": 0.9, "optimizer": 0.1}
+    rates = bench.rates(WORKLOADS["half"], seconds, "bfloat16")
+    assert rates["tokens_per_s"] == 128 * 512 / 2
+    without_attention = 6 * (128 * 512 * 0.494e9 + 16 * 255 * 0.358e9) / 1e15
+    assert 1.05 < rates["update_peak_share"] / without_attention < 1.12
+
+
 def test_a_profile_marks_the_phases_inside_a_step():
     spans = bench.traced(SMALL)
     assert spans.keys() == {"step", "sample", "reward", "update"}
@@ -61,4 +71,4 @@ def test_the_accelerator_command_writes_its_table(tmp_path):
         assert subprocess.run(command).returncode == 2
     subprocess.run([*command, "--quick"], check=True)
     table = (tmp_path / "table.md").read_text()
-    assert all(words in table for words in (" passed", "pass@1", "s a step", "4 of 4 runs finished"))
+    assert all(words in table for words in (" passed", "pass@1", "s a step", "tokens a second", "4 of 4 runs finished"))
