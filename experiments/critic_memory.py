@@ -58,8 +58,8 @@ def one_run(options: dict[str, Any]) -> dict[str, float]:
 
 def measure(trial: Trial, names: list[str], models: list[str], **options: Any) -> pd.DataFrame:
     def in_own_process(function: Any, *arguments: Any, **keywords: Any) -> Any:
-        """This process must leave an accelerator's memory alone."""
-        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        """This process leaves an accelerator's memory alone. A spawned one would inherit this one's peak memory."""
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
             return pool.submit(function, *arguments, **keywords).result()
 
     def runs_of(model: str) -> pd.DataFrame:
