@@ -28,8 +28,9 @@ def test_the_rates_of_half_are_those_of_its_tokens_and_weights(monkeypatch):
     seconds = {"prefill": 0.5, "decode": 1.5, "forward_backward": 0.9, "optimizer": 0.1}
     rates = bench.rates(WORKLOADS["half"], seconds, "bfloat16")
     assert rates["tokens_per_s"] == 128 * 512 / 2
-    without_attention = 6 * (128 * 512 * 0.494e9 + 16 * 255 * 0.358e9) / 1e15
-    assert 1.05 < rates["update_peak_share"] / without_attention < 1.12
+    without_attention = 6 * (128 * 512 * 0.494e9 + 16 * 255 * 0.358e9)
+    attention = 3 * 4 * 896 * 24 * 16 * (sum(range(1, 256)) + 8 * sum(range(256, 768)))
+    assert rates["update_peak_share"] == pytest.approx((without_attention + attention) / 1e15, rel=1e-3)
 
 
 def test_a_profile_marks_the_phases_inside_a_step():
