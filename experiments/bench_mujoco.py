@@ -92,7 +92,8 @@ def offline(out: Path, task: str, mixture: str) -> None:
         record(trained(out, task, 0).path, task, mixture, mixed)
     rows, data = [], minari.load_dataset(mixed)
     for name, own in OFFLINE.items():
-        options = own | {"steps": OFFLINE_STEPS, "eval_every": 0, "eval_episodes": OFFLINE_EPISODES, "resume": True}
+        options: dict[str, Any] = {"steps": OFFLINE_STEPS, "eval_every": 0, "eval_episodes": OFFLINE_EPISODES}
+        options |= own | {"resume": True}
         runs = [
             rlx.train(name, data=f"minari:{mixed}", seed=x, out=out / f"{task}-{mixture}-{name}-{x}", **options)
             for x in SEEDS
