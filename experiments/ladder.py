@@ -1,4 +1,4 @@
-"""Twelve recipes on one task, with equal prompts and updates.
+"""Twelve recipes on one task, at an equal number of samples.
 
 All start from one warm-started model, and none has a KL term. Each gets its own learning rate, chosen on validation
 prompts, and is then run on fresh seeds and scored on test prompts. A recipe with a ratio makes four updates from a
