@@ -37,7 +37,7 @@ class Program:
         if not self.world.is_gymnasium:
             return devices.compile_step(function, donate=donate)
         # Nothing is donated, so that the state can still be saved if the environment fails.
-        compiled = jax.jit(functools.partial(_for_each_member, function))
+        compiled = jax.jit(functools.partial(devices.for_each_member, function))
 
         def call(*arguments: Any) -> Any:
             with self.world.running() as device:
@@ -62,15 +62,6 @@ class Program:
             return {**state, **changed, "step": state["step"] + 1}, metrics
 
         return repeat(one_step, state, count, _MAX_STEPS_PER_CALL)
-
-
-def _for_each_member(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    """Map over the leading axis, along which a leaf of length 1 is shared by all."""
-    leaves, structure = jax.tree.flatten(arguments)
-    axes = [0 if len(x) > 1 else None for x in leaves]
-    mapped = jax.vmap(lambda *row: function(*jax.tree.unflatten(structure, row)), axes, axis_size=max(map(len, leaves)))
-    with jax.default_matmul_precision("float32"):
-        return mapped(*(x if len(x) > 1 else x[0] for x in leaves))
 
 
 @dataclasses.dataclass

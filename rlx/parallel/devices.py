@@ -39,17 +39,7 @@ def compile_step(function: Callable[..., Any], *, donate: int | None = None) -> 
     def per_device(arguments: tuple[Any, ...], donated: Any) -> Any:
         if donate is not None:
             arguments = (*arguments[:donate], donated, *arguments[donate:])
-        # A GPU would otherwise multiply float32 matrices with 10-bit mantissas. bfloat16 is unaffected.
-        with jax.default_matmul_precision("float32"):
-            leaves, structure = jax.tree.flatten(arguments)
-            # A lone member skips the batching rules, which take time to trace and give slower code.
-            axes = [0 if len(x) > 1 else None for x in leaves]
-            over_members = jax.vmap(
-                lambda leaves: function(*jax.tree.unflatten(structure, leaves)),
-                in_axes=(axes,),
-                axis_size=_members(arguments),
-            )
-            return over_members([x if len(x) > 1 else x[0] for x in leaves])
+        return for_each_member(function, arguments)
 
     # Each pair is the whole arrays and the sharded ones. Were `in_axes` flat, pmap would give its entries to the leaves
     # in turn wherever those happen to be as many.
@@ -76,6 +66,17 @@ def compile_step(function: Callable[..., Any], *, donate: int | None = None) -> 
         return shards.put_back(*by_rows(one_for_each_device, shards.take_out(kept), shards.take_out(donated)))
 
     return call
+
+
+def for_each_member(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """Map `function` over the member axis of its `arguments`, on one device."""
+    leaves, structure = jax.tree.flatten(arguments)
+    # A lone member skips the batching rules, which take time to trace and give slower code.
+    axes = [0 if len(x) > 1 else None for x in leaves]
+    mapped = jax.vmap(lambda row: function(*jax.tree.unflatten(structure, row)), (axes,), axis_size=_members(arguments))
+    # A GPU would otherwise multiply float32 matrices with 10-bit mantissas. bfloat16 is unaffected.
+    with jax.default_matmul_precision("float32"):
+        return mapped([x if len(x) > 1 else x[0] for x in leaves])
 
 
 def count() -> int:
