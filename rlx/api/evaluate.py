@@ -26,7 +26,7 @@ from rlx.data.sources import eval_sets, refuse_data_options
 from rlx.errors import UserError
 from rlx.generation.options import Generation
 from rlx.io.console import TRAINED_ON, Display
-from rlx.models.network import Network, Params
+from rlx.models.network import Network, Params, mark_sharded
 from rlx.models.source import ModelSource
 from rlx.online.advice import advice_on
 from rlx.parallel import devices
@@ -158,7 +158,9 @@ def _warn_of_changes(run: SavedRun, used: Values, task: Task, grader: Grader, di
             display.warn(f"the {name} has changed since the run{changed_files(run.folder)}")
 
 
-def evaluate_pairs(model: ModelSource, step: int, request: EvalRequest, changed: Params | None) -> dict[str, Any]:
+def evaluate_pairs(
+    model: ModelSource, step: int, request: EvalRequest, changed: Params | None, shards: bool
+) -> dict[str, Any]:
     """Score a preference run on comparisons. `changed` is a whole model's weights, in place of the checkpoint's."""
     run, given, display = request.run, request.given, request.display
     assert run is not None
@@ -180,6 +182,7 @@ def evaluate_pairs(model: ModelSource, step: int, request: EvalRequest, changed:
     trained, base = run.weights(step, network, objective.head(model.architecture.width))
 
     def outputs(params: Params, base: Params | None) -> Any:
+        base, params = mark_sharded((base, params)) if shards else (base, params)
         objectives, bases, weights = devices.place(devices.stack_members([(objective, base, params)]))
         return devices.member(held_out.outputs(objectives, bases, weights, display.progress), 0)
 

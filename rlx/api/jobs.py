@@ -139,6 +139,7 @@ def _models_past(model: Any, display: Display) -> Past:
 def require_agreement(job: Job) -> None:
     """Check that all processes have the same run, or they would wait for ever or add up unrelated gradients."""
     mine = {**job.setup.config, "code and data": job.setup.facts, "latest checkpoint": job.saved_step}
+    mine["whether their memory calls for --shard-weights"] = job.is_sharded
     # Each machine may keep the same files in a place of its own, and their hashes are compared.
     mine = {name: x for name, x in mine.items() if name not in ("data", "eval_data", "test_data")}
     first, *others = hosts.exchange({k: hashlib.sha256(json.dumps(x).encode()).hexdigest() for k, x in mine.items()})

@@ -22,7 +22,7 @@ def describe_memory(job: Job) -> str:
     if job.model is not None:
         lines.append(_enough_devices(job))
     if peaks := list(_sharded_peaks(job).items())[:_COUNTS_SHOWN]:
-        lines.append("With --shard-weights a device needs " + ", ".join(f"{in_gib(x)} of {n}" for n, x in peaks) + ".")
+        lines += ["With --shard-weights:", *(f"{n:4} devices need {in_gib(x)} each" for n, x in peaks)]
     return "\n".join(lines)
 
 

@@ -16,7 +16,7 @@ from rlx.api import layers, model_choice
 from rlx.api.catalog import task_from
 from rlx.api.eval_table import check_table
 from rlx.api.evaluate import EvalRequest, evaluate_pairs, evaluate_samples
-from rlx.api.policy import Policy
+from rlx.api.policy import Policy, shards_when_loaded
 from rlx.api.reward_models import open_reward
 from rlx.api.rewards import build_rewards
 from rlx.api.setup import TrainOptions
@@ -73,13 +73,21 @@ class Model:
         self._start(module_source(module, tokenizer))
 
     @classmethod
-    def open(cls, name: str, checkpoint: int | str | None = None, module: Any = None, **keywords: Any) -> "Model":
+    def open(
+        cls,
+        name: str,
+        checkpoint: int | str | None = None,
+        module: Any = None,
+        shard_weights: bool | None = None,
+        **keywords: Any,
+    ) -> "Model":
         """Do what `rlx.load` does for a language model."""
         model = cls.__new__(cls)
         # Once, since a run that is still training moves its last and best checkpoints.
         run = find_run(name)
         step = run.step(checkpoint) if run else None
         model._start(model_choice.open_in_shape(name, step if run else checkpoint, module, keywords), name, run, step)
+        model._is_sharded = shards_when_loaded(model._source, shard_weights)
         if model._run and not model._is_reward_model:
             _ = model._policy.placed  # Now, since a later save may delete this checkpoint.
         return model
@@ -91,7 +99,7 @@ class Model:
         self._source, self._name, self._saved, self._step = source, name, run, step
         # The compute dtype belongs to the machine that the run was on.
         self._run = {key: x for key, x in (run.options if run else {}).items() if key != "dtype"}
-        self._is_reward_model = bool(run and run.is_reward_model)
+        self._is_reward_model, self._is_sharded = bool(run and run.is_reward_model), False
         self._saver, self._stoppings = Saver(name, step, self._run), dict[tuple[str, ...], Stopping]()
 
     @property
@@ -203,7 +211,7 @@ class Model:
             request = EvalRequest(self._saved, self._run, given, self._saver.record(display).inherited, display, out)
             if self._step is not None and self._is_scored_on_pairs(given):
                 changed = self._policy.on_host() if self.step is None else None
-                results = evaluate_pairs(self._source, self._step, request, changed)
+                results = evaluate_pairs(self._source, self._step, request, changed, self._is_sharded)
             else:
                 results = evaluate_samples(self._policy, request)
         return results if self.step is None else {"step": self.step} | results
@@ -252,7 +260,7 @@ class Model:
     def _policy(self) -> Policy:
         if self._saved is not None:
             self._saved.require_policy()
-        return Policy(self._source)
+        return Policy(self._source, self._is_sharded)
 
 
 def _row(prompt: Any) -> Row:

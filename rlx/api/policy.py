@@ -36,21 +36,25 @@ class Pass(NamedTuple):
     microbatches: int
 
 
+def shards_when_loaded(source: ModelSource, wanted: bool | None) -> bool:
+    """Choose whether the devices share out a model's weights. By default they do if one lacks room to sample."""
+    if not isinstance(source.architecture, Architecture):
+        if wanted:
+            raise source.architecture.refusal("--shard-weights", "port it as a family")
+        return False
+    if devices.count() == 1:
+        return False
+    return 3 * tree_bytes(Network(source.architecture).shapes) > devices.memory_bytes() if wanted is None else wanted
+
+
 class Policy:
     """The weights that a Model and its trainers share. They are read when they are first needed."""
 
-    def __init__(self, source: ModelSource) -> None:
-        self.source, self.has_changed = source, False
+    def __init__(self, source: ModelSource, is_sharded: bool = False) -> None:
+        self.source, self.is_sharded, self.has_changed = source, is_sharded, False
         self._placed: Params | None = None
         # Log-probabilities under the present weights, for as long as their batch lives.
         self._known = weakref.WeakKeyDictionary[Drawn, np.ndarray]()
-
-    @functools.cached_property
-    def is_sharded(self) -> bool:
-        """Whether the devices share out the weights, because one could not hold them beside a sampler's needs."""
-        architecture = self.source.architecture
-        is_large = 3 * tree_bytes(Network(architecture).shapes) > devices.memory_bytes()
-        return is_large and devices.count() > 1 and isinstance(architecture, Architecture)
 
     @property
     def placed(self) -> Params:

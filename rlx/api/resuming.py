@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rlx import control
 from rlx.api import model_choice, provenance
 from rlx.api.setup import TrainOptions
 from rlx.config import user_code
 from rlx.config.code_hash import is_unchanged
 from rlx.config.schema import MAY_CHANGE, as_list, flag
+from rlx.config.tunable import later_defaults
 from rlx.errors import UserError
 from rlx.io.credentials import WITHHELD, scrubbed
 from rlx.runs.folder import MODEL, RunFolder
@@ -38,7 +40,10 @@ def require_same_code(folder: RunFolder, saved: Mapping[str, Any], algorithm: st
 def differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
     """Describe each option that differs from a stored run's. One that its release lacked had its default there."""
     fields = (RunOptions if "env" in saved else TrainOptions).model_fields
-    saved, now = scrubbed({name: field.default for name, field in fields.items()} | dict(saved)), scrubbed(dict(now))
+    defaults = {name: field.default for name, field in fields.items()}
+    for algorithm in control.ALGORITHMS.values() if "env" in saved else ():
+        defaults |= later_defaults(algorithm)
+    saved, now = scrubbed(defaults | dict(saved)), scrubbed(dict(now))
     return {
         name: f"{name if name == 'algorithm' else flag(name)} was {saved[name]!r} and is now {value!r}"
         for name, value in now.items()

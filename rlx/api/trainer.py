@@ -57,7 +57,7 @@ class Trainer:
         if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
             raise UserError(f"give an optax optimizer, such as optax.adamw(1e-4), not {optimizer!r:.60}")
         if policy.is_sharded:
-            raise UserError("the model is too large for one device, and only rlx.train can train sharded weights")
+            raise UserError("only rlx.train can train sharded weights: use it, or load with shard_weights=False")
         self._policy, self._saver = policy, saver
         self._microbatches = parse_one(TrainOptions, "microbatches", microbatches)
         self._recomputes = parse_one(TrainOptions, "gradient_checkpointing", gradient_checkpointing)

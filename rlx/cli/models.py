@@ -1,6 +1,7 @@
 """The commands that open a model or a run: `eval`, `sample`, `export`, `collect`, `trust` and `list`."""
 
 import dataclasses
+from typing import Any
 
 from rlx.api import catalog, layers
 from rlx.api.catalog import task_schema, task_spec
@@ -11,6 +12,7 @@ from rlx.api.load import load
 from rlx.api.model import SampleOptions
 from rlx.api.setup import TrainOptions
 from rlx.cli.flags import Parser, output_to_stderr
+from rlx.config.schema import schema_with_only
 from rlx.io.console import plain_console, printable, results_tables
 from rlx.runs.folder import strict_json
 from rlx.runs.stored import trust
@@ -28,7 +30,7 @@ def eval_command(arguments: list[str]) -> None:
         parser.add_options("task", task_schema(spec, EvalOptions.model_fields))
     options = parser.read(arguments)
     with output_to_stderr():
-        results = load(options.pop("model"), options.pop("checkpoint", None)).evaluate(**options)
+        results = _load(options).evaluate(**options)
     if parser.wants_json:
         print(strict_json(results))
     else:
@@ -44,7 +46,7 @@ def sample_command(arguments: list[str]) -> None:
     parser.add_options("sampling", SampleOptions)
     options = parser.read(arguments)
     with output_to_stderr():
-        model = load(options.pop("model"), options.pop("checkpoint", None))
+        model = _load(options)
         drawn, named = model.sample(**options), {} if model.step is None else {"step": model.step}
         if named:
             print(f"the weights of step {model.step}")
@@ -73,8 +75,14 @@ def _model_parser(usage: str) -> Parser:
     parser = Parser(usage)
     parser.add_argument("model", metavar="MODEL", help=TrainOptions.model_fields["model"].description)
     parser.add_checkpoint()
+    parser.add_options("devices", schema_with_only(TrainOptions, "shard_weights"))
     parser.add_json()
     return parser
+
+
+def _load(options: dict[str, Any]) -> Any:
+    """Open the model, and take the options that choose it out of `options`."""
+    return load(options.pop("model"), options.pop("checkpoint", None), shard_weights=options.pop("shard_weights", None))
 
 
 def export_command(arguments: list[str]) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from rlx.config import source_files
+from rlx.config.tunable import later_defaults
 from rlx.config.user_code import file_and_name, recorded
 from rlx.io.credentials import is_credential
 
@@ -75,7 +76,8 @@ def _describe(thing: Any, seen: frozenset[int], exact: bool) -> str:
     elif hasattr(thing, "__wrapped__"):
         parts = (thing.__wrapped__,)
     elif dataclasses.is_dataclass(thing) and not isinstance(thing, type):
-        parts = tuple(getattr(thing, field.name) for field in dataclasses.fields(thing))
+        values, later = {x.name: getattr(thing, x.name) for x in dataclasses.fields(thing)}, later_defaults(thing)
+        parts = tuple(x for name, x in values.items() if name not in later or x != later[name])
     elif inspect.isfunction(call := inspect.getattr_static(type(thing), "__call__", None)):
         parts = (call, *_only_read(getattr(thing, "__dict__", {}), call, exact))
     return f"{type(thing).__name__}({','.join(_describe(part, seen | {id(thing)}, exact) for part in parts)})"

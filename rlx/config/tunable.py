@@ -6,6 +6,15 @@ import typing
 import jax
 
 
+def added_later(default: typing.Any) -> typing.Any:
+    """Declare a field that stored runs may lack. Its default must be what they did, and is left out of their hash."""
+    return dataclasses.field(default=default, metadata={"added_later": True})
+
+
+def later_defaults(thing: typing.Any) -> dict[str, typing.Any]:
+    return {field.name: field.default for field in dataclasses.fields(thing) if field.metadata.get("added_later")}
+
+
 @typing.dataclass_transform(kw_only_default=True, frozen_default=True)
 class Tunable:
     """A base whose subclasses are frozen dataclasses, and pytrees in which the fields of type float are the leaves.

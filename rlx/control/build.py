@@ -39,7 +39,8 @@ def suited_options(algorithm: Any, world: World, env: str, given: Values) -> dic
     """Return the defaults that an algorithm, or its class, has for this environment."""
     suited = dict(algorithm.suited_to.get(GYMNASIUM, {}) if world.is_gymnasium else {})
     suited |= algorithm.suited_to.get(env, {})
-    if (values := merged(suited, given)).get("lr_schedule") == "linear":
+    own = {name: getattr(algorithm, name, None) for name in ("lr_schedule", "schedule_steps")}
+    if (values := merged(own, suited, given)).get("lr_schedule") == "linear" and not own["schedule_steps"]:
         suited["schedule_steps"] = parse_one(ControlOptions, "steps", values.get("steps", algorithm.default_steps)) or 1
     return suited
 

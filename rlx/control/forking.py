@@ -30,6 +30,8 @@ _DATA = "frozen.data"
 
 def carry(learner: "ControlLearner", parent: Parent) -> Carried:
     shapes, algorithm = as_parts(*learner.shapes()), learner.algorithms[0]
+    if ("observation_scale" in shapes) != any(name.startswith("observation_scale.") for name in parent.shapes):
+        raise UserError("a fork cannot change --normalize-observations: its parent's weights read the other kind")
     fresh = parent.missing(shapes) | ({_DATA} if parent.changed & {"env", TRAINING_DATA} else set())
     fresh |= {name for name, x in shapes.items() if isinstance(x, Actors) and "env" in parent.changed}
     if ALGORITHM_OPTIONS in parent.changed and type(parent.algorithm) is type(algorithm):

@@ -150,6 +150,21 @@ def test_the_defaults_are_a_million_moves_and_the_schedule_follows_the_steps():
         setup_of("control-ppo", schedule_steps=3)
 
 
+def test_a_linear_schedule_of_ones_own_never_ends_unasked():
+    class Falling(ALGORITHMS["control-ppo"]):
+        lr_schedule: str = "linear"
+
+    assert setup_of(Falling, steps=200).learner.algorithms[0].schedule_steps == 200
+    with pytest.raises(rlx.UserError, match="needs schedule_steps"):
+        setup_of(Falling(), steps=200)
+
+
+def test_a_diverged_policy_gives_the_simulator_no_nan():
+    world = world_of("gymnasium:Drift-v0")
+    _, moves, _ = rollouts(world, lambda *_: jnp.full(1, jnp.nan), 2)(start(world, 2))
+    assert np.isfinite(moves.next_observation).all()
+
+
 @pytest.mark.parametrize("name", ["value-iteration", "self-play", "dagger", "vice", "preference-rl"])
 def test_a_method_that_needs_more_than_steps_is_refused_by_name(name):
     with pytest.raises(rlx.UserError, match=f"^{name} cannot act in Gymnasium's environments"):
@@ -164,7 +179,9 @@ def changed(**attributes):
     ("env", "message"),
     [
         ("gymnasium:Hoper-v4", "cannot make gymnasium:Hoper-v4: .*Did you mean: `Hopper`"),
-        ("gymnasium:Hopper", "cannot make gymnasium:Hopper: "),
+        ("gymnasium:Hopper", "cannot make gymnasium:Hopper: .*needs its version"),
+        (lambda: gymnasium.make_vec("CartPole-v1", 2), "makes one environment"),
+        (lambda: gymnasium.wrappers.NormalizeObservation(changed()()), "use --normalize-observations"),
         ("gymnasium", "give gymnasium:ID"),
         ("gymnasium:envs.py:Mine-v0", "FILE.py:NAME for a file"),
         ("gymnasium:no_such_module:Mine-v0", "there is no module no_such_module"),

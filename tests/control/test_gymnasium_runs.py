@@ -46,6 +46,11 @@ def test_a_fork_goes_on_with_its_parents_episodes(whole, tmp_path):
     assert metrics(fork)[3, 2] != metrics(whole)[3, 2]
 
 
+def test_a_fork_cannot_change_what_its_weights_read(whole, tmp_path):
+    with pytest.raises(rlx.UserError, match="cannot change --normalize-observations"):
+        rlx.train("control-ppo", fork=f"{whole.path}@2", normalize_observations=False, out=tmp_path / "fork")
+
+
 def test_a_sweeps_members_do_not_share_simulators(whole, tmp_path):
     options = {name: x for name, x in PPO.items() if name != "lr"}
     rlx.sweep("control-ppo", grid={"lr": [0.5, 0.05]}, seeds=1, steps=4, out=tmp_path / "sweep", **options)

@@ -1,5 +1,6 @@
 """Data sets that Minari's own collector records. Nothing is downloaded."""
 
+import json
 import shutil
 
 import gymnasium
@@ -79,6 +80,19 @@ def test_a_sets_own_entry_point_is_never_called(monkeypatch):
     monkeypatch.delitem(gymnasium.registry, "Counter-v0")
     with pytest.raises(rlx.UserError, match="give --env gymnasium:MODULE:Counter-v0"):
         setup_of()
+
+
+@pytest.mark.parametrize("space", ["observation_space", "action_space"])
+def test_nor_is_it_called_for_a_set_that_lacks_its_spaces(space, tmp_path):
+    record(gymnasium.make("Counter-v0"), [5] * 3)
+    file = tmp_path / "minari/test/moves-v0/data/metadata.json"
+    metadata = json.loads(file.read_text())
+    spec = json.loads(metadata["env_spec"]) | {"entry_point": "os:mkdir", "kwargs": {"path": str(tmp_path / "called")}}
+    del metadata[space]
+    file.write_text(json.dumps(metadata | {"env_spec": json.dumps(spec)}))
+    with pytest.raises(rlx.UserError, match="does not record its spaces"):
+        setup_of()
+    assert not (tmp_path / "called").exists()
 
 
 @pytest.mark.parametrize(

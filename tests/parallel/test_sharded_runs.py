@@ -1,6 +1,9 @@
 """Whole runs with sharded weights on simulated devices, against the same runs on one."""
 
+import contextlib
+import io
 import json
+import math
 from pathlib import Path
 
 import jax
@@ -10,6 +13,7 @@ import pytest
 
 import rlx
 from experiments import bench_memory
+from rlx.cli import main
 from rlx.parallel import devices
 from rlx.runs.checkpoints import Checkpoints, by_path
 from rlx.runs.folder import RunFolder
@@ -71,8 +75,9 @@ def in_little_memory(folder, options):
     shares = train_and_weigh("sft", options | {"out": folder / "sharded"})
     model = rlx.load(folder / "sharded")
     largest = max(x.addressable_shards[0].data.size for x in jax.tree.leaves(model._policy.placed))
-    with pytest.raises(rlx.UserError, match="too large for one device"):
+    with pytest.raises(rlx.UserError, match="load with shard_weights=False"):
         model.trainer(optax.sgd(1.0))
+    assert not rlx.load(folder / "sharded", shard_weights=False)._policy.is_sharded
     return shares, largest, by_path(jax.device_get(model.params)), model.logits([1, 2, 3])
 
 
@@ -90,6 +95,21 @@ def test_weights_that_would_not_fit_are_sharded_by_themselves(tmp_path):
     assert largest == max(x.size for x in expected.values()) / 4
     assert all(np.allclose(params[name], x, atol=1e-5) for name, x in expected.items())
     np.testing.assert_allclose(logits, whole.logits([1, 2, 3]), atol=1e-4)
+
+
+def sharded_evaluation(run):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert main(["eval", run, "--shard-weights", "--json"]) == 0
+    return json.loads(printed.getvalue())
+
+
+def test_a_preference_run_is_scored_alike_with_sharded_weights(tmp_path):
+    rows = [{"prompt": f"{n}=", "chosen": str(n), "rejected": "x" * n} for n in range(1, 13)]
+    options = {"layers": 1, "width": 16, "heads": 2, "steps": 1, "lr": 0.01, "prompts_per_step": 4, "quiet": True}
+    run = rlx.train("dpo", data=rows[:8], eval_data=rows[8:], **options, out=tmp_path / "run")
+    printed, final = on_devices(2, sharded_evaluation, str(run.path)), run.summary["final"]
+    assert printed["loss"] == pytest.approx(final["loss"], rel=1e-4)
+    assert abs(final["loss"] - math.log(2)) > 1e-3  # The policy is no longer its reference.
 
 
 def compiled_and_estimated():

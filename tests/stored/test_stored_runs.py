@@ -10,6 +10,8 @@ import pytest
 import yaml
 
 import rlx
+from rlx.config.code_hash import code_hash
+from rlx.control import ALGORITHMS
 from rlx.runs.folder import FORMAT_VERSION
 
 pytestmark = pytest.mark.slow
@@ -47,6 +49,20 @@ def test_a_stored_run_does_not_resume_under_an_option_that_came_later(stored, tm
     out = shutil.copytree(stored / "ppo", tmp_path / "ppo")
     with pytest.raises(rlx.UserError, match="--chat-template-kwargs was None"):
         rlx.train("ppo", out=out, resume=True, dry_run=True, chat_template_kwargs={"enable_thinking": False})
+
+
+def test_nor_does_a_control_run(stored, tmp_path):
+    out = shutil.copytree(stored / "dqn", tmp_path / "dqn")
+    with pytest.raises(rlx.UserError, match="--normalize-observations was False"):
+        rlx.train("dqn", out=out, resume=True, dry_run=True, normalize_observations=True)
+
+
+def test_a_control_algorithm_that_was_passed_as_an_object_keeps_its_hash():
+    """The first release gave these for each algorithm with its defaults."""
+    first = {"dqn": "1a0d5a8c", "control-reinforce": "8d6311e6", "a2c": "76df50b7", "a3c": "45838a80"}
+    first |= {"trpo": "6c721c51", "control-ppo": "1b5a2516", "iql": "6974949b", "preference-rl": "31851702"}
+    assert {name: code_hash(ALGORITHMS[name](), {}).exact[:8] for name in first} == first
+    assert code_hash(ALGORITHMS["dqn"](normalize_rewards=True), {}).exact[:8] != first["dqn"]
 
 
 def test_a_stored_run_is_still_the_same_model(stored):

@@ -33,6 +33,7 @@ class A2C(ActorCritic):
     entropy_coef: options.EntropyCoef = 0.0
     value_coef: options.ValueCoef = 0.5
     max_grad_norm: options.MaxGradNorm = 0.5
+    normalize_rewards: options.NormalizeRewards = False
     envs: options.Envs = 16
     rollout_steps: options.RolloutSteps = 5
     rollouts_per_step: Annotated[Size, Field(description="The rollouts in a step of training.")] = 25
@@ -43,7 +44,7 @@ class A2C(ActorCritic):
         return optax.flatten(optax.chain(optax.clip_by_global_norm(self.max_grad_norm), rmsprop))
 
     def init(self, world: World, key: jax.Array) -> State:
-        state = self.init_actors(world, key, self.envs)
+        state = self.init_actors(world, key, self.envs, self.normalize_rewards)
         return state | {"moments": self.optimizer.init(state["params"])}
 
     def step(self, world: World, state: State, key: jax.Array) -> tuple[State, Metrics]:

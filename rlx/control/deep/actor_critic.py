@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from pydantic import Field
 
 from rlx import kernels
+from rlx.config.tunable import added_later
 from rlx.control import options, scaling
 from rlx.control.algorithm import Algorithm, State
 from rlx.control.collection import Act, Actors
@@ -24,8 +25,7 @@ class ActorCritic(Algorithm):
     gamma: options.Discount = 0.99
     hidden: options.Hidden = (64, 64)
     activation: options.Activation = "tanh"
-    normalize_observations: options.NormalizeObservations = False
-    normalize_rewards: options.NormalizeRewards = False
+    normalize_observations: options.NormalizeObservations = added_later(False)
     greedy_evaluation: Annotated[bool, Field(description="Evaluate the likeliest action, and not a sample.")] = True
 
     def init_params(self, world: World, key: jax.Array) -> Params:
@@ -33,11 +33,11 @@ class ActorCritic(Algorithm):
         critic = mlp_init(critic_key, [world.observation_size, *self.hidden, 1])
         return {"policy": policy_init(policy_key, world, self.hidden), "critic": critic}
 
-    def init_actors(self, world: World, key: jax.Array, envs: int) -> State:
+    def init_actors(self, world: World, key: jax.Array, envs: int, normalize_rewards: bool) -> State:
         """Return the first state of a method that collects rollouts, without its optimizer's part."""
         params_key, actors_key = jax.random.split(key)
         state = {"params": self.init_params(world, params_key), "actors": Actors.start(world, envs, actors_key)}
-        return state | scaling.first_scales(world, envs, self.normalize_observations, self.normalize_rewards)
+        return state | scaling.first_scales(world, envs, self.normalize_observations, normalize_rewards)
 
     def actions(self, params: Params, observation: jax.Array) -> Categorical | Gaussian:
         return policy(params["policy"], observation, ACTIVATIONS[self.activation])

@@ -6,6 +6,7 @@ import optax
 from pydantic import Field
 
 from rlx.config.schema import Size
+from rlx.config.tunable import added_later
 from rlx.control import options, scaling
 from rlx.control.algorithm import GYMNASIUM, Algorithm, Metrics, State
 from rlx.control.collection import Actors, Replay, as_rows, collect, require_room
@@ -52,8 +53,8 @@ class DQN(Algorithm):
     max_grad_norm: options.MaxGradNorm = 10.0
     hidden: options.Hidden = (64, 64)
     activation: options.Activation = "relu"
-    normalize_observations: options.NormalizeObservations = False
-    normalize_rewards: options.NormalizeRewards = False
+    normalize_observations: options.NormalizeObservations = added_later(False)
+    normalize_rewards: options.NormalizeRewards = added_later(False)
     envs: options.Envs = 16
     rollout_steps: options.RolloutSteps = 32
     updates_per_step: options.UpdatesPerStep = 64

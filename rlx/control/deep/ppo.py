@@ -6,6 +6,7 @@ from pydantic import Field
 
 from rlx import kernels
 from rlx.config.schema import Size
+from rlx.config.tunable import added_later
 from rlx.control import options
 from rlx.control.algorithm import GYMNASIUM, Metrics, State
 from rlx.control.collection import as_rows, collect
@@ -13,6 +14,7 @@ from rlx.control.deep.actor_critic import NORMALIZED, ActorCritic, require_minib
 from rlx.control.networks import Params
 from rlx.control.updates import adam, minibatch_epochs
 from rlx.control.world import Transition, World
+from rlx.errors import UserError
 
 # The paper's settings for MuJoCo, and a million moves. Its 2,048 moves a step are split among copies, which is faster.
 _MUJOCO: dict[str, Any] = {"steps": 488, "envs": 8, "rollout_steps": 256, "epochs": 10, "minibatches": 32, "lr": 3e-4}
@@ -35,16 +37,17 @@ class PPO(ActorCritic):
     lr: options.LearningRate = 1e-3
     lr_schedule: Annotated[
         Literal["constant", "linear"], Field(description="A linear learning rate reaches 0 at --schedule-steps.")
-    ] = "constant"
+    ] = added_later("constant")
     schedule_steps: Annotated[
         Size | None,
         Field(description="The step at which a falling schedule ends. Default: --steps when the run began."),
-    ] = None
+    ] = added_later(None)
     lam: options.Lambda = 0.95
     clip: Annotated[float, Field(ge=0, description="The probability ratio is clipped to 1 plus or minus this.")] = 0.2
     entropy_coef: options.EntropyCoef = 0.0
     value_coef: options.ValueCoef = 0.5
     max_grad_norm: options.MaxGradNorm = 0.5
+    normalize_rewards: options.NormalizeRewards = False
     envs: options.Envs = 16
     rollout_steps: options.RolloutSteps = 128
     epochs: Annotated[Size, Field(description="The passes over each rollout.")] = 4
@@ -54,9 +57,11 @@ class PPO(ActorCritic):
         require_minibatches(self.minibatches, self.envs * self.rollout_steps)
         if self.lr_schedule == "constant":
             self.refuse_changes(["schedule_steps"], "with --lr-schedule constant")
+        elif self.schedule_steps is None:
+            raise UserError("a linear lr_schedule needs schedule_steps, the step at which it ends")
 
     def init(self, world: World, key: jax.Array) -> State:
-        state = self.init_actors(world, key, self.envs)
+        state = self.init_actors(world, key, self.envs, self.normalize_rewards)
         return state | {"moments": adam(self.lr, self.max_grad_norm).init(state["params"])}
 
     def step(self, world: World, state: State, key: jax.Array) -> tuple[State, Metrics]:
@@ -75,9 +80,8 @@ class PPO(ActorCritic):
         return learned | scale, metrics
 
     def learning_rate(self, step: jax.Array) -> Any:
-        if self.lr_schedule == "constant":
-            return self.lr
-        return self.lr * jnp.maximum(1 - step / (self.schedule_steps or self.default_steps), 0)
+        is_constant = self.lr_schedule == "constant"
+        return self.lr if is_constant else self.lr * jnp.maximum(1 - step / self.schedule_steps, 0)
 
     def loss(self, params: Params, *minibatch: jax.Array) -> tuple[jax.Array, Metrics]:
         observations, actions, old_logprobs, advantages, returns = minibatch

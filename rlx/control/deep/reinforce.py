@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from pydantic import Field
 
 from rlx.config.schema import Size
+from rlx.config.tunable import added_later
 from rlx.control import options, scaling
 from rlx.control.algorithm import GYMNASIUM, Metrics, State
 from rlx.control.collection import record_episodes
@@ -31,6 +32,7 @@ class Reinforce(ActorCritic):
     ] = "baseline"
     lr: options.LearningRate = 3e-3
     entropy_coef: options.EntropyCoef = 0.0
+    normalize_rewards: options.NormalizeRewards = added_later(False)
     episodes_per_step: Annotated[Size, Field(description="Episodes in an update.")] = 32
 
     def init(self, world: World, key: jax.Array) -> State:

@@ -40,6 +40,7 @@ class TRPO(ActorCritic):
     backtracks: Annotated[int, Field(ge=0, le=100, description="The line search's limit on halvings.")] = 10
     lam: options.Lambda = 0.95
     lr: Annotated[float, Field(ge=0, description="The critic's learning rate.")] = 1e-3
+    normalize_rewards: options.NormalizeRewards = False
     envs: options.Envs = 16
     rollout_steps: options.RolloutSteps = 128
     epochs: Annotated[Size, Field(description="The critic's passes over each rollout.")] = 4
@@ -49,7 +50,7 @@ class TRPO(ActorCritic):
         require_minibatches(self.minibatches, self.envs * self.rollout_steps)
 
     def init(self, world: World, key: jax.Array) -> State:
-        state = self.init_actors(world, key, self.envs)
+        state = self.init_actors(world, key, self.envs, self.normalize_rewards)
         return state | {"moments": adam(self.lr).init({"critic": state["params"]["critic"]})}
 
     def step(self, world: World, state: State, key: jax.Array) -> tuple[State, Metrics]:

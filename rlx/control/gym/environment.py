@@ -20,7 +20,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from rlx.control.environments.base import Limit
 from rlx.control.gym.simulators import Outcome, Progress, Simulators
-from rlx.control.spaces import read_space
+from rlx.control.spaces import ContinuousActions, read_space
 from rlx.errors import UserError, blaming
 
 
@@ -49,7 +49,10 @@ class GymnasiumEnv:
             raise UserError("rlx needs several copies of a Gymnasium environment: give a function that makes a new one")
         with self.blamed():
             if not np.array_equal(*self._first_observations(np.zeros(2, int))):
-                raise UserError(f"{name} ignores its seed: call super().reset(seed=seed), and draw from self.np_random")
+                raise UserError(
+                    f"{name} ignores its seed: call super().reset(seed=seed), and draw from self.np_random. "
+                    "In place of a wrapper that keeps statistics, use --normalize-observations"
+                )
 
     def make(self) -> Any:
         with warnings.catch_warnings(action="ignore"):  # The first copy has given them.
@@ -82,6 +85,9 @@ class GymnasiumEnv:
                     )
             return copies.step(actions[np.arange(len(seeds)), Progress.of(progress).time], seeds)
 
+        if isinstance(bounds := read_space(self._action_space), ContinuousActions):
+            # A run that has diverged is still stepped beside the others of its sweep, and must not break the simulator.
+            action = jnp.where(jnp.isfinite(action), action, np.clip(0, *bounds))
         actions = episode.actions.at[Progress.of(episode.progress).time].set(action.astype(episode.actions.dtype))
         outcome = self._on_host(step, like, episode.progress, actions, jax.random.bits(key, dtype=jnp.uint32))
         ending = (outcome.terminated, outcome.truncated, {"final_observation": outcome.final_observation})

@@ -38,10 +38,13 @@ def gymnasium_factory(spec: str) -> Callable[..., Any]:
                 found = gymnasium.spec(name)
                 return gymnasium.make(found, max_episode_steps, disable_env_checker=True, **(env_kwargs or {}))
             except gymnasium.error.Error as error:
-                raise UserError(f"cannot make {spec}: {first_line(error)}") from error
+                hint = "" if "-v" in name else " An id needs its version, as in CartPole-v1"
+                raise UserError(f"cannot make {spec}: {first_line(error)}{hint}") from error
 
     return make
 
 
 def is_gymnasium(env: Any) -> bool:
-    return "gymnasium" in sys.modules and isinstance(env, sys.modules["gymnasium"].Env)
+    if (gymnasium := sys.modules.get("gymnasium")) and isinstance(env, gymnasium.vector.VectorEnv):
+        raise UserError("give a function that makes one environment: rlx makes the vector of them itself")
+    return gymnasium is not None and isinstance(env, gymnasium.Env)

@@ -13,7 +13,7 @@ class Progress(NamedTuple):
 
     seed: Any  # Of its reset.
     time: Any
-    checksum: Any  # Of its actions and observations so far.
+    checksum: Any  # Of its actions, observations and rewards so far.
 
     @classmethod
     def of(cls, array: Any) -> "Progress":
@@ -51,15 +51,16 @@ class Simulators:
         actions = actions.astype(self._vector.single_action_space.dtype)
         observations, rewards, terminated, truncated, _ = self._vector.step(actions.copy())  # It may clip in place.
         final = observations = _flat(observations)
+        rewards = rewards.astype(np.float32)
         now = Progress.of(self._progress)
         now.time[:] += 1
         now.checksum[:] = [
-            zlib.crc32(seen, zlib.crc32(action.tobytes(), before))
-            for seen, action, before in zip(final, actions, now.checksum.tolist(), strict=True)
+            zlib.crc32(seen, zlib.crc32(action.tobytes() + reward.tobytes(), before))
+            for seen, action, reward, before in zip(final, actions, rewards, now.checksum.tolist(), strict=True)
         ]
         if (ended := terminated | truncated).any():
             observations = self._reset(ended, seeds)
-        return Outcome(self._progress.copy(), observations, final, rewards.astype(np.float32), terminated, truncated)
+        return Outcome(self._progress.copy(), observations, final, rewards, terminated, truncated)
 
     def replay(self, progress: np.ndarray, actions: np.ndarray) -> None:
         """Play each episode again from its seed, with its `actions` `[copies, horizon, ...]`.

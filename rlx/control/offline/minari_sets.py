@@ -71,17 +71,18 @@ def read_arrays(data: str, world: World) -> dict[str, np.ndarray]:
 def _open(data: str) -> Any:
     require_extra("minari", "minari", data)
     import minari
+    from minari.dataset.minari_storage import MinariStorage
+    from minari.storage import get_dataset_path
 
     # A path could lead out of Minari's folder, to a set that came with someone else's run.
     if not re.fullmatch(r"\w[\w/-]*", name := data.removeprefix(PREFIX)):
         raise UserError(f"{data} is not the id of a data set, such as minari:mujoco/hopper/medium-v0")
     with explaining(f"cannot read {data}", ValueError, KeyError, ImportError, AssertionError, OSError):
-        try:
-            return minari.load_dataset(name, download=False)
-        except FileNotFoundError:
-            raise UserError(
-                f"it is not on this machine. Run `minari download {name}`, or set MINARI_DATASETS_PATH"
-            ) from None
+        if not (folder := get_dataset_path(name) / "data").exists():
+            raise UserError(f"it is not on this machine. Run `minari download {name}`, or set MINARI_DATASETS_PATH")
+        if {"observation_space", "action_space"} - MinariStorage.read_raw_metadata(folder).keys():
+            raise UserError("it does not record its spaces, and Minari would run the set's own code to find them")
+        return minari.load_dataset(name, download=False)
 
 
 def _flat(space: Any, observations: Any, count: int) -> np.ndarray:
