@@ -1,7 +1,7 @@
 """GSPO against GRPO on a mixture of experts, with and without routing replay.
 
-The model is `tiny-moe` and the task is `track`. Each rollout gives many updates, so that tokens change their experts and
-GRPO's clip acts. GRPO clips at 0.2 and 0.27, as in the paper, and GSPO has the range that rlx gives it for short
+The model is `tiny-moe` and the task is `track`. Each rollout gives many updates, so that tokens change their experts
+and GRPO's clip acts. GRPO clips at 0.2 and 0.27, as in the paper, and GSPO has the range that rlx gives it for short
 answers. No arm has a KL term. Each gets its own learning rate, and is then run on fresh seeds and scored on test
 prompts. The checks are means over the evaluations after the start, so both slow learning and a collapse count.
 """

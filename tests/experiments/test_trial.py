@@ -71,7 +71,7 @@ class Checked(Exception):
 
 
 COMPARISONS = ["ladder", "dapo-ablation", "vapo-ablation", "gdpo-training", "reward-gating", "group-size"]
-COMPARISONS += ["length-bias", "hcapo-credit", "hsc-coverage", "offline-maze", "preference-queries"]
+COMPARISONS += ["length-bias", "gspo-experts", "hcapo-credit", "hsc-coverage", "offline-maze", "preference-queries"]
 
 
 @pytest.mark.parametrize("name", COMPARISONS)
