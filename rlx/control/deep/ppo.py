@@ -80,8 +80,9 @@ class PPO(ActorCritic):
         return learned | scale, metrics
 
     def learning_rate(self, step: jax.Array) -> Any:
-        is_constant = self.lr_schedule == "constant"
-        return self.lr if is_constant else self.lr * jnp.maximum(1 - step / self.schedule_steps, 0)
+        if self.schedule_steps is None:  # `check` lets only a constant schedule have no end.
+            return self.lr
+        return self.lr * jnp.maximum(1 - step / self.schedule_steps, 0)
 
     def loss(self, params: Params, *minibatch: jax.Array) -> tuple[jax.Array, Metrics]:
         observations, actions, old_logprobs, advantages, returns = minibatch
