@@ -4,6 +4,9 @@ The model is `tiny-moe` and the task is `track`. Each rollout gives many updates
 and GRPO's clip acts. GRPO clips at 0.2 and 0.27, as in the paper, and GSPO has the range that rlx gives it for short
 answers. No arm has a KL term. Each gets its own learning rate, and is then run on fresh seeds and scored on test
 prompts. The checks are means over the evaluations after the start, so both slow learning and a collapse count.
+
+GSPO's range is not tuned, and with this many updates it clips more than the paper's 15% of tokens, as the second panel
+shows. That may be why it starts more slowly. The run is short, so it says nothing of a collapse after many steps.
 """
 
 from typing import Any
@@ -58,4 +61,4 @@ def draw(figure: Figure, values: pd.DataFrame) -> None:
     draw_curves(learned, values, "pass@1", "test pass@1")
     draw_lines(clipped, select(values, step=_TRAINED), "step", CLIPPED, "share of tokens clipped")
     draw_lines(changed, select(values, step=_TRAINED), "step", CHANGED, "share of tokens with a changed expert")
-    learned.legend()
+    learned.legend(loc="center right")
