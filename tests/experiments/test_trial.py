@@ -84,7 +84,7 @@ def test_a_figures_arms_are_equal_at_its_full_size(name, tmp_path):
     class Untrained(Trial):
         def base_model(self, **options):
             task.update({key: options[key] for key in ("task", "difficulty") if key in options})
-            return "tiny"
+            return options.get("model", "tiny")
 
         def require_equal(self, arms, **shared):
             super().require_equal(arms, **task | shared)
