@@ -19,10 +19,11 @@ def describe_memory(job: Job) -> str:
     sharded = ", with sharded weights" if job.is_sharded else ""
     lines = [f"memory: roughly {in_gib(needs.peak)} of a device's {there}, besides the program itself"]
     lines.append(f"({parts}{sharded})")
+    peaks = _sharded_peaks(job)
     if job.model is not None:
-        lines.append(_enough_devices(job))
-    if peaks := list(_sharded_peaks(job).items())[:_COUNTS_SHOWN]:
-        lines += ["With --shard-weights:", *(f"{n:4} devices need {in_gib(x)} each" for n, x in peaks)]
+        lines.append(_enough_devices(job, peaks))
+    if shown := list(peaks.items())[:_COUNTS_SHOWN]:
+        lines += ["With --shard-weights:", *(f"{n:4} devices need {in_gib(x)} each" for n, x in shown)]
     return "\n".join(lines)
 
 
@@ -32,15 +33,15 @@ def warn_of_memory(job: Job, display: Display, runs: int = 1) -> None:
     needs = job.setup.memory(job.setup.learner, 1 if devices.spreads(runs) else count)
     needed, there = math.ceil(runs / count) * needs.peak, devices.memory_bytes()
     if needed > there:
-        enough = f" {_enough_devices(job)}" if job.model is not None and runs == 1 else ""
+        enough = f" {_enough_devices(job, _sharded_peaks(job))}" if job.model is not None and runs == 1 else ""
         display.warn(f"training needs about {in_gib(needed)}, and a device has {in_gib(there)}.{enough} {IN_TRAINING}")
 
 
-def _enough_devices(job: Job) -> str:
+def _enough_devices(job: Job, sharded_peaks: dict[int, int]) -> str:
     there = devices.memory_bytes()
     if job.setup.memory(job.setup.learner, 1).peak <= there:
         return "One such device would do."
-    for count, peak in _sharded_peaks(job).items():
+    for count, peak in sharded_peaks.items():
         if peak <= there:
             return f"With sharded weights, {count} such devices would do."
     assert job.model is not None
