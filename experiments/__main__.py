@@ -9,6 +9,7 @@ from pathlib import Path
 
 import rlx
 from experiments.harness import catalog, record
+from experiments.harness.compiling import compile_sooner
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -16,6 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     if options.size == "quick":  # Nearly all of its time is compiling. JAX reads this when a figure imports it.
         os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    compile_sooner()
     try:
         if options.list:
             return _list()

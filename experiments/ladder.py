@@ -1,10 +1,10 @@
-"""Twelve recipes on one task, at an equal number of samples.
+"""Eleven recipes and REINFORCE without a baseline, at an equal number of samples.
 
-All start from one warm-started model, and none has a KL term. Each gets its own learning rate, chosen on validation
-prompts, and is then run on fresh seeds and scored on test prompts. A recipe with a ratio makes four updates from a
-rollout. REINFORCE and RLOO have none, so they take four times the steps, each with a quarter of the prompts. DAPO's
-length penalty and GSPO's clip range are the papers', and not the task's defaults. Bands and bars are 95% intervals over
-seeds.
+The task is `track`, on which RL teaches the model to write its steps. All start from one warm-started model, and none
+has a KL term. Each gets its own learning rate, chosen on validation prompts, and is then run on fresh seeds and scored
+on test prompts. A recipe with a ratio makes four updates from a rollout. REINFORCE and RLOO have none, so they take
+four times the steps, each with a quarter of the prompts. Every other option is the recipe's default for this task. The
+checks are means over the last third of training. Bands and bars are 95% intervals over seeds.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 
 from experiments.harness.drawing import draw_curves, draw_points, with_rates
 from experiments.harness.trial import LARGE, QUICK, TUNED, TUNING, Trial
-from experiments.harness.values import average, best_arm, gap, last, select
+from experiments.harness.values import after, average, best_arm, gap, last, select
 from experiments.harness.verdicts import Criterion, Precondition
 
 CLAIM = "At an equal number of samples, each method learns more than the one whose weakness it repairs."
@@ -33,25 +33,19 @@ PRECONDITIONS = {
     "tuned": TUNED,
 }
 RUNGS = {"reinforce": "no-baseline", "rloo": "reinforce", "dapo": "grpo", "gspo": "grpo", "vapo": "ppo"}
+_LATE = after(2 / 3)
 CRITERIA = {
-    new: Criterion(f"test pass@1 of {new} less that of {old}", gap("at_equal_samples", new, old, step=last), above=0)
+    new: Criterion(
+        f"test pass@1 of {new} less that of {old}", gap("at_equal_samples", new, old, step=_LATE), above=0, matters=0.05
+    )
     for new, old in RUNGS.items()
 }
 _ALL = ["no-baseline", "reinforce", "rloo", "reinforce++", "ppo", "vapo", "grpo"]
-_ALL += ["dr-grpo", "dapo", "gspo", "gdpo", "cispo", "sapo"]
+_ALL += ["dr-grpo", "dapo", "gspo", "cispo", "sapo"]
 SETTINGS: dict[str, dict[str, Any]] = {
-    "full": {**TUNING, "names": _ALL, "steps": 48, "base": {"model": "tiny", "task": "grid"}},
-    "quick": {
-        **QUICK,
-        "names": ["dapo"],
-        "prompts_per_step": 4,
-        "base": {"task": "grid", "difficulty": 3, "warm_start_steps": 0},
-    },
-    "large": {
-        **LARGE,
-        "names": _ALL,
-        "base": {"model": "small", "task": "grid", "difficulty": 9, "warm_start_steps": 5000},
-    },
+    "full": {**TUNING, "names": _ALL, "steps": 36, "eval_samples": 2, "base": {}},
+    "quick": {**QUICK, "names": ["dapo"], "prompts_per_step": 4, "base": {"difficulty": 3, "warm_start_steps": 0}},
+    "large": {**LARGE, "names": _ALL, "base": {"model": "small", "difficulty": 32, "abandon": 0.1}},
 }
 WITHOUT_RATIO, UPDATES = ("no-baseline", "reinforce", "rloo"), 4
 
@@ -59,14 +53,13 @@ WITHOUT_RATIO, UPDATES = ("no-baseline", "reinforce", "rloo"), 4
 def measure(
     trial: Trial, base: dict[str, Any], names: list[str], steps: int, prompts_per_step: int, **options: Any
 ) -> pd.DataFrame:
-    own: dict[str, dict[str, Any]] = {name: {"kl_coef": 0} for name in ("rloo", "reinforce++", "ppo", "grpo", "gdpo")}
+    own: dict[str, dict[str, Any]] = {name: {"kl_coef": 0} for name in ("rloo", "reinforce++", "ppo", "grpo")}
     own |= {"no-baseline": {"algorithm": "reinforce", "baseline": False}, "vapo": {"value_pretrain_steps": steps // 6}}
-    own |= {"dapo": {"soft_overlong": 0.2}, "gspo": {"clip_low": 3e-4, "clip_high": 4e-4}}
     several = {"steps": steps, "prompts_per_step": prompts_per_step, "epochs": 1, "minibatches": UPDATES}
     one = {"steps": steps * UPDATES, "prompts_per_step": prompts_per_step // UPDATES}
     arms = {x: {"algorithm": x, **(one if x in WITHOUT_RATIO else several), **own.get(x, {})} for x in names}
     columns = ["pass@1", "greedy_accuracy", "train/sampling/rounds"]
-    values = trial.compare(arms, columns, evaluations=12, model=trial.base_model(**base), **options)
+    values = trial.compare(arms, columns, evaluations=6, model=trial.base_model(task="track", **base), **options)
     values["step"] *= np.where(values["arm"].isin(WITHOUT_RATIO), 1, UPDATES)  # Steps become updates.
 
     def at_equal_samples(run: pd.DataFrame) -> pd.Series:
@@ -84,4 +77,4 @@ def draw(figure: Figure, values: pd.DataFrame) -> None:
     draw_curves(curves, values, "at_equal_samples", "pass@1 on test prompts")
     curves.set(xlabel="minibatches sampled")
     figure.legend(*curves.get_legend_handles_labels(), loc="outside lower center", ncols=7, fontsize="small")
-    draw_points(ends, with_rates(select(values, step=last)), "at_equal_samples", "final pass@1 on test prompts")
+    draw_points(ends, with_rates(select(values, step=_LATE)), "at_equal_samples", "pass@1 in the last third")

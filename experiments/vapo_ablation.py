@@ -1,9 +1,13 @@
 """VAPO with one technique left out at a time.
 
-The task is sorting, whose answers vary in length. Each row gets its own learning rate, and all take the same number of
-samples. Plain PPO leaves out every technique but group sampling, so that it sees the same prompts as VAPO. The critic
-starts at 0 and not from a reward model, whose bias value pretraining is there to remove. Bands and bars are 95%
-intervals over seeds.
+The task is `track`. The paper's answers have thousands of tokens, over which a lambda of 0.95 lets the reward decay to
+nothing. These have 3 to 16, so every row's lambda is lowered to give that decay: it is 0.6 where it is fixed, and where
+it adapts it is 0.6 for an answer of 8 tokens. The critic starts at 0 and not from a reward model. That is too low, so
+until it has learned, it too favours ending early.
+
+Each row gets its own learning rate, and all take the same number of samples. Plain PPO leaves out every technique but
+group sampling, so that it sees the same prompts as VAPO. The checks are means over the last third of training. Bands
+and bars are 95% intervals over seeds.
 """
 
 from typing import Any
@@ -13,7 +17,7 @@ from matplotlib.figure import Figure
 
 from experiments.harness.drawing import draw_curves, draw_points, with_rates
 from experiments.harness.trial import LARGE, QUICK, TUNED, TUNING, Trial
-from experiments.harness.values import average, gap, last, select
+from experiments.harness.values import after, average, best_arm, gap, last, select
 from experiments.harness.verdicts import Criterion, Precondition
 
 CLAIM = "VAPO learns more than plain PPO, and less without value pretraining or decoupled GAE, which matter most."
@@ -33,37 +37,51 @@ UNEQUAL = {
     "no-value-pretraining:updates": "the sixth of the steps that the others give to the critic alone go to the policy.",
     "plain-PPO:updates": "it has no value pretraining either.",
 }
-_LENGTH = average("completions/mean_length", arm="VAPO", step=0)
+_LATE = after(2 / 3)
 PRECONDITIONS = {
     "decay": Precondition(
-        "plain PPO's lambda, 0.95, to the power of the mean length before RL",
-        lambda values: 0.95 ** _LENGTH(values),
-        below=0.1,
+        "plain PPO's lambda to the power of the mean length before RL", average("decay", step=0), below=0.1
     ),
+    "headroom": Precondition("the best arm's final pass@1", best_arm("pass@1", step=last), below=0.9),
     "tuned": TUNED,
 }
 CRITERIA = {
     name: Criterion(
-        f"test pass@1 of VAPO less that of the row '{name}'", gap("pass@1", "VAPO", name, step=last), above=0
+        f"test pass@1 of VAPO less that of the row '{name}'",
+        gap("pass@1", "VAPO", name, step=_LATE),
+        above=0,
+        matters=0.05,
     )
     for name in ("plain-PPO", "no-value-pretraining", "no-decoupled-GAE")
 }
 SETTINGS: dict[str, dict[str, Any]] = {
-    "full": {**TUNING, "rows": [*WITHOUT], "steps": 48, "base": {"model": "tiny", "task": "sort", "difficulty": 10}},
-    "quick": {**QUICK, "rows": [], "base": {"task": "sort", "difficulty": 2, "warm_start_steps": 0}},
-    "large": {**LARGE, "rows": [*WITHOUT], "base": {"model": "small", "task": "sort", "difficulty": 64}},
+    "full": {**TUNING, "rows": [*WITHOUT], "steps": 48, "eval_samples": 2, "lam": 0.6, "length": 8, "base": {}},
+    "quick": {**QUICK, "rows": [], "lam": 0.6, "length": 3, "base": {"difficulty": 3, "warm_start_steps": 0}},
+    "large": {**LARGE, "rows": [*WITHOUT], "lam": 0.95, "length": 66}
+    | {"base": {"model": "small", "difficulty": 128, "skip": 0.1, "abandon": 0.005, "warm_start_steps": 5000}},
 }
 
 
 def measure(
-    trial: Trial, base: dict[str, Any], rows: list[str], steps: int, prompts_per_step: int, **options: Any
+    trial: Trial,
+    base: dict[str, Any],
+    rows: list[str],
+    steps: int,
+    prompts_per_step: int,
+    lam: float,
+    length: int,
+    **options: Any,
 ) -> pd.DataFrame:
     whole = {"algorithm": "vapo", "value_pretrain_steps": steps // 6, "group_size": 8}
+    whole["lam_alpha"] = 1 / ((1 - lam) * length)  # An answer of this length then gets `lam`.
     arms: dict[str, dict[str, Any]] = {"VAPO": whole, **{name: whole | WITHOUT[name] for name in rows}}
     for arm in arms.values():
         arm["prompts_per_step"] = prompts_per_step * 8 // arm["group_size"]
+        arm |= {} if arm["lam_alpha"] else {"lam": lam}
     columns = ["pass@1", "completions/mean_length"]
-    return trial.compare(arms, columns, evaluations=6, model=trial.base_model(**base), steps=steps, **options)
+    model = trial.base_model(task="track", **base)
+    values = trial.compare(arms, columns, evaluations=6, model=model, steps=steps, **options)
+    return values.assign(decay=lam ** values["completions/mean_length"])
 
 
 def draw(figure: Figure, values: pd.DataFrame) -> None:
@@ -71,4 +89,4 @@ def draw(figure: Figure, values: pd.DataFrame) -> None:
     curves, ends = figure.subplots(1, 2, width_ratios=[3, 2])
     draw_curves(curves, values, "pass@1", "pass@1 on test prompts")
     figure.legend(*curves.get_legend_handles_labels(), loc="outside lower center", ncols=5, fontsize="small")
-    draw_points(ends, with_rates(select(values, step=last)), "pass@1", "final pass@1 on test prompts")
+    draw_points(ends, with_rates(select(values, step=_LATE)), "pass@1", "pass@1 in the last third")

@@ -2,13 +2,13 @@
 
 import dataclasses
 import gc
-import importlib.metadata
 import os
 from pathlib import Path
 
 import pytest
 
 import rlx
+from experiments.harness.compiling import compile_sooner
 from rlx.models.architecture import SIZES
 from tests.bucket import bucket  # noqa: F401
 
@@ -18,9 +18,7 @@ FAST_COMPILATION = {
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.3",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # Several processes share a GPU.
 }
-if importlib.metadata.version("jax").startswith("0.10."):  # Later versions lack these older, quicker code generators.
-    QUICKER = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-    FAST_COMPILATION["XLA_FLAGS"] = f"{os.environ['XLA_FLAGS']} {QUICKER}"  # Importing rlx has set its own.
+compile_sooner()
 os.environ.update(FAST_COMPILATION)
 gc.set_threshold(100_000)  # Tracing makes many objects that live long, and each collection would walk them again.
 os.environ["SUBMITIT_LOG_LEVEL"] = "NOCONFIG"  # Its own set-up of logging closes the stream that pytest captures.
@@ -68,7 +66,7 @@ def one_layer():
 @pytest.fixture
 def users_environment():
     """For a command that should run as fast as it does for a user."""
-    return {name: value for name, value in os.environ.items() if name not in FAST_COMPILATION}
+    return {name: value for name, value in os.environ.items() if name not in (*FAST_COMPILATION, "XLA_FLAGS")}
 
 
 @pytest.fixture

@@ -45,6 +45,7 @@ def judged(preconditions: Mapping[str, Precondition], criteria: Mapping[str, Cri
         value, *interval = map(_number, effect := rule.measure(values))
         verdict = rule.judge(effect) if is_tested else NOT_TESTED
         checks[name] = {**_bounds(rule), "kind": rule.kind, "value": value, "interval": interval, "verdict": verdict}
+        checks[name] |= {"matters": rule.matters} if rule.matters else {}
     return {"preconditions": conditions, "checks": checks, "verdict": overall(x["verdict"] for x in checks.values())}
 
 
@@ -120,7 +121,8 @@ def interval_in_words(check: Record) -> str:
 
 
 def _needs(rule: Record) -> str:
-    return " and ".join(f"{side} {rule[side]:g}" for side in ("above", "below") if rule[side] is not None)
+    bounds = " and ".join(f"{side} {rule[side]:g}" for side in ("above", "below") if rule[side] is not None)
+    return bounds + (f" (an effect of {rule['matters']:g} matters)" if "matters" in rule else "")
 
 
 def _bounds(rule: Precondition | Criterion) -> Record:

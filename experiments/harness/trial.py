@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -108,6 +109,8 @@ class Trial:
         the options that choose the test prompts.
         """
         self.require_equal(arms, **shared)
+        if jax.default_backend() == "cpu":  # A batch gains little there, and each size of batch would compile again.
+            shared = {"runs_per_batch": 1, **shared}
         tuned = {name: arm for name, arm in arms.items() if name not in rate_of}
 
         def scores(rates: list[float]) -> pd.DataFrame:

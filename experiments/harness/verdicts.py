@@ -37,18 +37,23 @@ class Precondition(_Bounded):
 
 @dataclasses.dataclass(frozen=True)
 class Criterion(_Bounded):
-    """If the claim is true, `quantity` is strictly within the bounds. `measure` gives its `Effect`."""
+    """If the claim is true, `quantity` is strictly within the bounds. `measure` gives its `Effect`.
+
+    An interval around an effect of nothing never leaves a bound of 0, however many seeds there are. So a claim may name
+    the smallest effect that `matters`, as a distance inside the bound, and fails if the interval rules that out.
+    """
 
     kind: Kind = dataclasses.field(default="empirical", kw_only=True)
+    matters: float = dataclasses.field(default=0, kw_only=True)
 
     def judge(self, effect: Effect) -> str:
-        """Only an interval that lies wholly inside the bounds, or wholly outside them, decides."""
+        """Only an interval that lies wholly inside the bounds, or wholly short of what matters, decides."""
         value, low, high = map(float, effect)
         if not all(map(math.isfinite, (value, low, high))):
             return UNDECIDED
         if self.above < low and high < self.below:
             return HOLDS[self.kind]
-        return FAILS if high <= self.above or self.below <= low else UNDECIDED
+        return FAILS if high <= self.above + self.matters or self.below - self.matters <= low else UNDECIDED
 
 
 # These two check rlx's code, and are no evidence for a paper: one follows from a formula, and one from the setting.

@@ -40,6 +40,15 @@ def test_the_whole_interval_decides(bounds, effect, verdict):
 
 
 @pytest.mark.parametrize(
+    ("low", "high", "verdict"),
+    [(-0.02, 0.03, NO), (-0.02, 0.06, "inconclusive"), (0.01, 0.03, "reproduced"), (0.01, 0.2, "reproduced")],
+)
+def test_an_interval_that_rules_out_an_effect_that_matters_decides(low, high, verdict):
+    assert Criterion("gain", None, above=0, matters=0.05).judge((0.02, low, high)) == verdict
+    assert Criterion("loss", None, below=0, matters=0.05).judge((-0.02, -high, -low)) == verdict
+
+
+@pytest.mark.parametrize(
     ("checks", "verdict"), [([YES, YES], YES), ([YES, UNSURE], UNSURE), ([YES, UNSURE, NO], NO), ([], UNSURE)]
 )
 def test_a_claim_needs_all_of_its_checks(checks, verdict):
