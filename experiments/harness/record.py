@@ -78,7 +78,8 @@ def commit() -> str:
     def git(*words: str) -> str:
         return subprocess.run(["git", *words], cwd=catalog.ROOT, capture_output=True, text=True).stdout.strip()
 
-    return ("" if git("status", "--porcelain", "rlx", "experiments") else git("rev-parse", "HEAD")) or UNCOMMITTED
+    is_changed = git("status", "--porcelain", "rlx", "experiments", "examples")
+    return ("" if is_changed else git("rev-parse", "HEAD")) or UNCOMMITTED
 
 
 def environment() -> Record:

@@ -59,7 +59,7 @@ def _measure(name: str, size: str, out: Path, is_pilot: bool) -> tuple[pd.DataFr
     block = 1 + zlib.crc32(json.dumps([name, setting], sort_keys=True).encode()) % _BLOCKS
     commit, is_gallery = record.commit(), out.resolve() == catalog.COMMITTED
     if is_gallery and commit == record.UNCOMMITTED:
-        raise UserError("the gallery records the commit of each result, so commit rlx/ and experiments/ first")
+        raise UserError("the gallery records the commit of each result, so commit the code first")
     runs = catalog.ROOT / "runs" / "figures" if is_gallery else out / "runs"
     folder, start = runs / f"{name}-{size}-{block}", block * _SEEDS_IN_A_BLOCK
     _prepare(out)

@@ -100,7 +100,7 @@ def test_a_quick_run_has_no_verdict_and_spares_the_full_result(add_figure):
         (["toy", "--out", "toys/toy.py"], "cannot write in --out"),
         (["toy", "--out", "gs://bucket"], "local folder"),
         (["toy", "--quick", "--out", "toys/../gallery"], "takes no --quick run"),
-        (["toy", "--out", "gallery"], "commit rlx/ and experiments/ first"),
+        (["toy", "--out", "gallery"], "commit the code first"),
     ],
 )
 def test_mistakes_are_named_before_anything_runs(add_figure, monkeypatch, capsys, arguments, message):
