@@ -1,9 +1,10 @@
 """How many of the right answers a policy still gives: PPO, two usual guards against collapse, and PPO-HSC.
 
 PPO-HSC's reward is this project's reconstruction, so this tests that, and not the paper's method. The task is
-`brackets`, whose right answers can be counted. Each arm gets its own learning rate, and is then run on fresh seeds and
-scored on test prompts with 64 samples each. The checks are means over the evaluations in the last third of training.
-The guards' strengths are not tuned. Bands are 95% intervals over seeds.
+`walk`, whose 158 training prompts each come about twelve times, and have over a hundred right answers. Each arm gets
+its own learning rate, and is then run on fresh seeds and scored on test prompts with 32 samples each. The checks are
+means over the evaluations in the last third of training. The strengths of the guards and of the bonus are not tuned.
+Bands are 95% intervals over seeds.
 
 The large form trains a pretrained model on 200 of GSM8K's problems, so that they recur, and scores its test set and
 SVAMP. It does the same on a split of HumanEval, and each check is then that of the set on which PPO-HSC does worst. It
@@ -22,13 +23,7 @@ from matplotlib.figure import Figure
 import rlx
 from experiments.harness.drawing import draw_curves, draw_lines, with_rates
 from experiments.harness.trial import LARGE, QUICK, TUNED, TUNING, Trial
-from experiments.harness.values import (
-    Measure,
-    after,
-    gap,
-    last,
-    select,
-)
+from experiments.harness.values import Measure, after, gap, last, select
 from experiments.harness.verdicts import Criterion, Precondition
 
 CLAIM = "PPO-HSC keeps more of the right answers than PPO, with or without the usual guards, at no cost in pass@1."
@@ -60,12 +55,13 @@ PRECONDITIONS = {
     "tuned": TUNED,
 }
 CRITERIA = {
-    x: Criterion(f"distinct right answers, under PPO-HSC less under {x}", worst_gap(DISTINCT, x), above=0)
+    x: Criterion(f"distinct right answers, under PPO-HSC less under {x}", worst_gap(DISTINCT, x), above=0, matters=0.5)
     for x in [*ARMS][:3]
 }
 CRITERIA["accuracy"] = Criterion("pass@1, under PPO-HSC less under PPO", worst_gap("pass@1", "PPO"), above=-0.02)
 SETTINGS: dict[str, dict[str, Any]] = {
-    "full": {**TUNING, "names": [*ARMS], "problems": ["brackets"], "steps": 96, "eval_samples": 64},
+    "full": {**TUNING, "names": [*ARMS], "problems": ["walk"], "steps": 240, "eval_samples": 32, "pilot_seeds": 1}
+    | {"rates": [1e-4, 3e-4, 1e-3], "seeds": 5, "epochs": 1, "minibatches": 2},
     "quick": {**QUICK, "names": ["PPO-HSC"], "problems": ["untrained"], "eval_samples": 4},
     "large": {**LARGE, "names": [*ARMS], "problems": ["words", "code"], "eval_samples": 64, "pilot_seeds": 1}
     | {"rates": [3e-6, 1e-5, 3e-5], "seeds": 5, "prompts_per_step": 16},
@@ -74,8 +70,8 @@ SETTINGS: dict[str, dict[str, Any]] = {
 
 def options_of(problem: str, trial: Trial) -> tuple[dict[str, Any], dict[str, Any]]:
     """Those of every run, and those that change from the search to the test."""
-    if problem in ("brackets", "untrained"):
-        base = {"task": "brackets", **({"difficulty": 4, "warm_start_steps": 0} if problem == "untrained" else {})}
+    if problem in ("walk", "untrained"):
+        base = {"task": "walk", **({"warm_start_steps": 0} if problem == "untrained" else {})}
         return {"model": trial.base_model(**base)}, {"eval_split": "test"}
     if "RLX_DATA" not in os.environ or os.environ.get("RLX_RUN_CODE") != "1":
         raise rlx.UserError("set RLX_DATA to a folder with gsm8k/, svamp/ and humaneval/, and RLX_RUN_CODE=1")
