@@ -1,10 +1,12 @@
 """DAPO's techniques, added one at a time.
 
-The task is sorting, whose answers vary in length. Each row adds one technique to the row above, in the paper's order,
-and gets its own learning rate. All make four updates from a rollout and take the same number of steps. The entropy is
-compared in a further arm, which is the first row with the higher clip and the first row's learning rate. The length
-penalty is the paper's, which the task turns off by default because it reaches the longest right answers. Bands are 95%
-intervals over seeds.
+The task is `track`, in a setting where each technique has something to act on. The length limit is too short for the
+steps of the longest prompts, so sound answers are cut off. Groups have three answers, so that many tie. A rollout gives
+32 updates, so that the clip acts. Each row adds one technique to the row above, in the paper's order, gets its own
+learning rate, and takes the same number of steps. The length penalty covers the last fifth of the limit and weighs half
+as much as a right answer, as in the paper. The entropy is compared in a further arm, which is the first row with the
+higher clip and the first row's learning rate. Accuracy is judged by its mean over the last third of training. Bands
+are 95% intervals over seeds.
 """
 
 from typing import Any
@@ -14,7 +16,7 @@ from matplotlib.figure import Figure
 
 from experiments.harness.drawing import draw_curves, draw_lines, with_rates
 from experiments.harness.trial import LARGE, QUICK, TUNED, TUNING, Trial
-from experiments.harness.values import after, average, gap, last
+from experiments.harness.values import after, average, gap
 from experiments.harness.verdicts import Criterion, Precondition
 
 CLAIM = (
@@ -34,25 +36,33 @@ _ACTS = {
 }
 PRECONDITIONS = {x: Precondition(text, average(of, arm="GRPO"), above=least) for x, (text, of, least) in _ACTS.items()}
 PRECONDITIONS["tuned"] = TUNED
+_LATE = after(2 / 3)
 CRITERIA = {
     "all": Criterion(
-        "test pass@1 with all five techniques less with none", gap("pass@1", WHOLE, "GRPO", step=last), above=0
+        "test pass@1 with all five techniques less with none",
+        gap("pass@1", WHOLE, "GRPO", step=_LATE),
+        above=0,
+        matters=0.05,
     ),
     "dynamic sampling": Criterion(
         "test pass@1 with dynamic sampling less with only the other four",
-        gap("pass@1", WHOLE, FOUR, step=last),
+        gap("pass@1", WHOLE, FOUR, step=_LATE),
         above=0,
+        matters=0.05,
     ),
     "entropy": Criterion(
         "entropy over the second half of training, at an upper clip of 0.28 less at 0.2",
         gap("train/entropy", CLIP_ALONE, "GRPO", step=after(1 / 2)),
         above=0,
+        matters=0.05,
     ),
 }
 SETTINGS: dict[str, dict[str, Any]] = {
-    "full": {**TUNING, "techniques": 5, "steps": 48, "base": {"model": "tiny", "task": "sort", "difficulty": 10}},
-    "quick": {**QUICK, "techniques": 0, "base": {"task": "sort", "difficulty": 2, "warm_start_steps": 0}},
-    "large": {**LARGE, "techniques": 5, "base": {"model": "small", "task": "sort", "difficulty": 64}},
+    "full": {**TUNING, "techniques": 5, "steps": 30, "prompts_per_step": 16, "group_size": 3, "base": {}}
+    | {"minibatches": 8, "epochs": 4, "max_new_tokens": 11, "eval_samples": 2},
+    "quick": {**QUICK, "techniques": 0, "base": {"difficulty": 2, "warm_start_steps": 0}},
+    "large": {**LARGE, "techniques": 5, "minibatches": 16, "epochs": 2, "max_new_tokens": 28}
+    | {"base": {"model": "small", "difficulty": 32, "abandon": 0.1, "warm_start_steps": 5000}},
 }
 # The option that turns each technique off.
 TECHNIQUES = {
@@ -66,10 +76,14 @@ TECHNIQUES = {
 
 def measure(trial: Trial, base: dict[str, Any], techniques: int, **options: Any) -> pd.DataFrame:
     names, switches = ["GRPO", *TECHNIQUES][: techniques + 1], list(TECHNIQUES.values())
-    arms = {name: {"algorithm": "dapo", "soft_overlong": 0.2, **dict(switches[on:])} for on, name in enumerate(names)}
+    arms: dict[str, dict[str, Any]] = {
+        name: {"algorithm": "dapo", "soft_overlong": 0.2, **dict(switches[on:])} for on, name in enumerate(names)
+    }
+    for arm in arms.values():  # The paper's rewards are -1 or 1.
+        arm |= {"reward_weights": [2]} if arm["soft_overlong"] else {}
     arms[CLIP_ALONE] = arms["GRPO"] | {"clip_high": 0.28}
     columns = ["pass@1", "train/entropy", *(column for _, column, _ in _ACTS.values())]
-    model = trial.base_model(**base)
+    model = trial.base_model(task="track", **base)
     return trial.compare(arms, columns, evaluations=6, rate_of={CLIP_ALONE: "GRPO"}, model=model, **options)
 
 

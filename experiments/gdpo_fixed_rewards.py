@@ -43,7 +43,12 @@ _BOTH = {"names": ["GRPO", "GDPO"], "length": 10}
 SETTINGS: dict[str, dict[str, Any]] = {
     "full": {**TUNING, **_BOTH, "seeds": 10, "steps": 72, "eval_samples": 2, "base": {}},
     "quick": {**QUICK, "names": ["GDPO"], "length": 4, "base": {"difficulty": 3, "warm_start_steps": 0}},
-    "large": {**LARGE, **_BOTH, "length": 24, "base": {"model": "small", "difficulty": 32, "abandon": 0.1}},
+    "large": {
+        **LARGE,
+        **_BOTH,
+        "length": 24,
+        "base": {"model": "small", "difficulty": 32, "abandon": 0.1, "warm_start_steps": 5000},
+    },
 }
 
 

@@ -1,12 +1,15 @@
 """HCAPO against GRPO on key-and-door, and against itself with the hindsight ratio fixed at 1.
 
-The discount alone gives later turns more credit, so the third arm is the control for hindsight. The model is tiny, and
-half of its warm start had the outcome in the prompt. Each arm gets its own learning rate, and all one KL term.
+The discount alone gives later turns more credit, so the third arm is the control for hindsight. The corridor has ten
+cells. The model is tiny, and half of its warm start had the outcome in the prompt. Each arm gets its own learning rate,
+and all one KL term. Success and turns are judged by their means over the evaluations after the start.
+
 Credit is the advantage that each arm would give at the first step, in episodes that succeed, less that episode's mean.
-Key turns take the key or open the door. Useless ones sing or wait. The ratio also marks down whatever the policy finds
-unlikely anyway, so one check rescores with the outcome left out.
+It is measured on five of the seeds. Key turns take the key or open the door. Useless ones sing or wait. The ratio also
+marks down whatever the policy finds unlikely anyway, so one check rescores with the outcome left out.
 """
 
+import dataclasses
 from typing import Any
 
 import pandas as pd
@@ -15,7 +18,7 @@ from matplotlib.figure import Figure
 import rlx
 from experiments.harness.drawing import draw_curves, draw_points, with_rates
 from experiments.harness.trial import LARGE, QUICK, TUNED, TUNING, Trial
-from experiments.harness.values import best_arm, gap, last, select
+from experiments.harness.values import Measure, after, best_arm, gap, last
 from experiments.harness.verdicts import Criterion, Precondition
 
 CLAIM = "Hindsight gives key turns more credit than useless ones, and HCAPO then succeeds more often, in fewer turns."
@@ -24,27 +27,39 @@ PRECONDITIONS = {
     "headroom": Precondition("the best arm's final test success", best_arm("pass@1", step=last), below=0.9),
     "tuned": TUNED,
 }
+_TRAINED, _SEEDS_FOR_CREDIT = after(0), 5
+
+
+def more_credit_than(other: str) -> Measure:
+    return lambda values: gap("credit", "HCAPO", other)(values.dropna(subset="credit"))
+
+
 CRITERIA = {
     "success": Criterion(
-        "test success under HCAPO less under GRPO", gap("pass@1", "HCAPO", "GRPO", step=last), above=0
+        "mean test success under HCAPO less under GRPO",
+        gap("pass@1", "HCAPO", "GRPO", step=_TRAINED),
+        above=0,
+        matters=0.05,
     ),
     "turns": Criterion(
-        "turns in a test episode under HCAPO less under GRPO",
-        gap("episodes/mean_turns", "HCAPO", "GRPO", step=last),
+        "mean turns in a test episode under HCAPO less under GRPO",
+        gap("episodes/mean_turns", "HCAPO", "GRPO", step=_TRAINED),
         below=0,
+        matters=1,
     ),
     "credit": Criterion(
         "credit of key turns over useless ones, under HCAPO less with its ratio at 1",
-        gap("credit", "HCAPO", "HCAPO-ratio-1", step=0),
+        more_credit_than("HCAPO-ratio-1"),
         above=0,
     ),
     "outcome": Criterion(
-        "that credit under HCAPO less when it rescores without the outcome",
-        gap("credit", "HCAPO", "no-outcome", step=0),
-        above=0,
+        "that credit under HCAPO less when it rescores without the outcome", more_credit_than("no-outcome"), above=0
     ),
     "hindsight": Criterion(
-        "test success under HCAPO less with its ratio at 1", gap("pass@1", "HCAPO", "HCAPO-ratio-1", step=last), above=0
+        "mean test success under HCAPO less with its ratio at 1",
+        gap("pass@1", "HCAPO", "HCAPO-ratio-1", step=_TRAINED),
+        above=0,
+        matters=0.05,
     ),
 }
 ARMS: dict[str, dict[str, Any]] = {
@@ -53,7 +68,8 @@ ARMS: dict[str, dict[str, Any]] = {
     "HCAPO-ratio-1": {"algorithm": "hcapo", "hindsight_clip": 0},
 }
 SETTINGS: dict[str, dict[str, Any]] = {
-    "full": {**TUNING, "names": [*ARMS], "steps": 16, "base": {"task": "key-door"}},
+    "full": {**TUNING, "names": [*ARMS], "rates": [1e-4, 3e-4, 1e-3], "seeds": 10, "steps": 16, "eval_samples": 2}
+    | {"base": {"task": "key-door", "difficulty": 10}},
     "quick": {**QUICK, "names": ["HCAPO"], "base": {"task": "key-door", "max_turns": 2, "warm_start_steps": 0}},
     "large": {**LARGE, "names": [*ARMS], "base": {"model": "small", "task": "key-door", "difficulty": 10}},
 }
@@ -75,7 +91,8 @@ def measure(
     shared = {"model": trial.base_model(**base), "kl_coef": 0.01, "prompts_per_step": prompts_per_step}
     values = trial.compare(arms, [*RESULTS], evaluations=4, **shared, **options)
     arms |= {"no-outcome": {"algorithm": "hcapo", "hindsight_template": "{prompt}"}} if len(arms) > 1 else {}
-    untrained = trial.sweep("credit", arms, **shared, steps=0, eval_prompts=1)
+    fewer = dataclasses.replace(trial, seeds=trial.seeds[:_SEEDS_FOR_CREDIT])
+    untrained = fewer.sweep("credit", arms, **shared, steps=0, eval_prompts=1, runs_per_batch=1)
     runs = untrained.results
     credit = [key_over_useless(rlx.credit(untrained.path / run)) for run in runs["run"]]
     return values.merge(runs[["arm", "seed"]].assign(step=0, credit=credit), how="outer")
@@ -87,4 +104,4 @@ def draw(figure: Figure, values: pd.DataFrame) -> None:
     for axes, (column, label) in zip(curves, RESULTS.items(), strict=True):
         draw_curves(axes, with_rates(values.dropna(subset="lr")), column, label)
     curves[0].legend()
-    draw_points(credit, select(values, step=0), "credit", "credit: key turns less useless ones")
+    draw_points(credit, values.dropna(subset="credit"), "credit", "credit: key turns less useless ones")

@@ -21,7 +21,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 import rlx
-from experiments.harness.drawing import draw_curves, draw_lines, with_rates
+from experiments.harness.drawing import draw_curves, draw_pass_at_k, with_rates
 from experiments.harness.trial import LARGE, QUICK, TUNED, TUNING, Trial
 from experiments.harness.values import Measure, after, gap, last, select
 from experiments.harness.verdicts import Criterion, Precondition
@@ -113,9 +113,5 @@ def draw(figure: Figure, values: pd.DataFrame) -> None:
     for (held_out, rows), panels in zip(sets, figure.subplots(len(sets), 3, squeeze=False), strict=True):
         draw_curves(panels[0], rows, DISTINCT, f"{held_out}: distinct right answers")
         draw_curves(panels[1], rows, "pass@1", "pass@1")
-        passes = select(rows, step=last).melt(["arm", "seed"], [*rows.filter(like="pass@")], "k", "passed")
-        draw_lines(
-            panels[2], passes.assign(k=passes["k"].str.removeprefix("pass@").astype(int)), "k", "passed", "pass@k"
-        )
-        panels[2].set(xlabel="k, at the last step", xscale="log")
+        draw_pass_at_k(panels[2], select(rows, step=last))
     panels[2].legend(loc="lower right")

@@ -45,7 +45,11 @@ _ALL += ["dr-grpo", "dapo", "gspo", "cispo", "sapo"]
 SETTINGS: dict[str, dict[str, Any]] = {
     "full": {**TUNING, "names": _ALL, "steps": 36, "eval_samples": 2, "base": {}},
     "quick": {**QUICK, "names": ["dapo"], "prompts_per_step": 4, "base": {"difficulty": 3, "warm_start_steps": 0}},
-    "large": {**LARGE, "names": _ALL, "base": {"model": "small", "difficulty": 32, "abandon": 0.1}},
+    "large": {
+        **LARGE,
+        "names": _ALL,
+        "base": {"model": "small", "difficulty": 32, "abandon": 0.1, "warm_start_steps": 5000},
+    },
 }
 WITHOUT_RATIO, UPDATES = ("no-baseline", "reinforce", "rloo"), 4
 

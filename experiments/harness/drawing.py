@@ -54,6 +54,13 @@ def draw_curves(axes: Axes, values: pd.DataFrame, column: str, label: str) -> No
     style.add_level(axes, average(column, step=first)(values), "no RL")
 
 
+def draw_pass_at_k(axes: Axes, values: pd.DataFrame) -> None:
+    """Draw each arm's `pass@K` columns against K."""
+    rows = values.melt(["arm", "seed"], [*values.filter(like="pass@")], "k", "passed")
+    draw_lines(axes, rows.assign(k=rows["k"].str.removeprefix("pass@").astype(int)), "k", "passed", "test pass@k")
+    axes.set(xlabel="k, the number of tries", xscale="log")
+
+
 def draw_points(axes: Axes, values: pd.DataFrame, column: str, label: str) -> None:
     """Draw a point with a bar for each arm, one under another."""
     rows = over_seeds(values, "arm", column)

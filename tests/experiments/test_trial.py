@@ -72,6 +72,7 @@ class Checked(Exception):
 
 COMPARISONS = ["ladder", "dapo-ablation", "vapo-ablation", "gdpo-training", "reward-gating", "group-size"]
 COMPARISONS += ["length-bias", "gspo-experts", "hcapo-credit", "hsc-coverage", "offline-maze", "preference-queries"]
+COMPARISONS += ["gdpo-fixed-rewards", "staleness"]
 
 
 @pytest.mark.parametrize("name", COMPARISONS)
