@@ -11,9 +11,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from experiments.harness.trial import Trial
-from experiments.harness.values import (
-    exact,
-)
+from experiments.harness.values import exact
 from experiments.harness.verdicts import Identity, Precondition
 from rlx.kernels import clipped_loss
 

@@ -21,10 +21,7 @@ from matplotlib.figure import Figure
 import rlx
 from experiments.harness.drawing import draw_lines
 from experiments.harness.trial import Trial
-from experiments.harness.values import (
-    last,
-    ratio,
-)
+from experiments.harness.values import last, ratio
 from experiments.harness.verdicts import Criterion, Precondition
 
 CLAIM = "By doing without a critic, GRPO needs less memory and less time for a step than PPO."

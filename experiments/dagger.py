@@ -17,11 +17,7 @@ from matplotlib.figure import Figure
 from experiments.harness.drawing import draw_lines
 from experiments.harness.many_runs import curves
 from experiments.harness.trial import Trial
-from experiments.harness.values import (
-    as_rows,
-    gap,
-    last,
-)
+from experiments.harness.values import as_rows, gap, last
 from experiments.harness.verdicts import Criterion, Precondition
 from rlx.control import ALGORITHMS, ENVIRONMENTS, World
 

@@ -2,9 +2,9 @@
 
 A tune has three notes, so all 512 are enumerated, and any other output counts as one more, with a reward of 0. The
 optimum at each KL is the first model tilted by exp(reward / beta). DPO learns from one set of sampled Bradley-Terry
-votes. PPO is given the true reward, with the KL weights that have the same optima as DPO's betas, so at convergence DPO
-can only tie it. Each method's learning rate is chosen on the pilot seeds and four held-out prompts, and the figure has
-fresh seeds and four other prompts.
+votes. PPO learns from one reward model that was fitted to those votes, or from the true reward, which at convergence
+DPO can only tie. Its KL weights have the same optima as DPO's betas. Each method's learning rate is chosen on the pilot
+seed and four held-out prompts, and the figure has fresh seeds and four other prompts.
 """
 
 import itertools
@@ -19,14 +19,12 @@ import rlx
 from experiments.harness.drawing import over_seeds, with_rates
 from experiments.harness.trial import TUNED, Trial, tune
 from experiments.harness.tunes import NOTES, SHARPNESS, first_model, held_out_prompts, persons_labels, taste
-from experiments.harness.values import (
-    gap,
-    select,
-)
+from experiments.harness.values import gap, select
 from experiments.harness.verdicts import Criterion, Precondition
 
 CLAIM = "At equal KL from the first model, DPO reaches more true reward than PPO, even where PPO has the true reward."
 SOURCE = "Rafailov et al. 2023, arXiv:2305.18290, Figure 2 (left)"
+ON_VOTES, ON_TRUTH = "PPO-on-a-reward-model", "PPO-on-the-true-reward"
 UNEQUAL = dict.fromkeys(
     ("prompts", "samples", "updates"), "DPO reads fixed pairs, and each method is meant to converge."
 )
@@ -40,16 +38,18 @@ PRECONDITIONS = {
     "tuned": TUNED,
 }
 CRITERIA = {
-    "closer": Criterion(
-        "reward short of the optimum at the same KL, averaged over betas: PPO's less DPO's",
-        gap("shortfall", "ppo", "dpo"),
+    arm: Criterion(
+        f"reward short of the optimum at the same KL, averaged over betas: that of {arm} less DPO's",
+        gap("shortfall", arm, "DPO"),
         above=0,
+        matters=0.03,
     )
+    for arm in (ON_VOTES, ON_TRUTH)
 }
 SETTINGS: dict[str, dict[str, Any]] = {
-    "full": {"sft_steps": 400, "pairs": 16384, "betas": [2, 1, 0.5, 0.25], "rates": [3e-5, 1e-4, 3e-4], "seeds": 4}
-    | {"pilot_seeds": 1, "steps": {"dpo": 256, "ppo": 64}},
-    "quick": {"sft_steps": 30, "pairs": 64, "betas": [1], "rates": [1e-4], "seeds": 1, "steps": {"dpo": 2}},
+    "full": {"sft_steps": 400, "pairs": 32768, "betas": [2, 1, 0.5], "rates": [3e-4, 1e-3, 3e-3], "seeds": 3}
+    | {"pilot_seeds": 1, "steps": {"DPO": 1024, ON_VOTES: 256, ON_TRUTH: 256}},
+    "quick": {"sft_steps": 30, "pairs": 64, "betas": [1], "rates": [1e-4], "seeds": 1, "steps": {"DPO": 2}},
 }
 TUNES = ["".join(notes) for notes in itertools.product(NOTES, repeat=3)]
 _CHOSEN_AT = 1.0
@@ -89,7 +89,8 @@ def measure(
     votes, prompts = persons_labels(start, pairs, 0, trial.folder / "votes.jsonl"), held_out_prompts(start)
     choosing = Frontier(start, prompts[::2])
     testing = choosing if trial.is_pilot else Frontier(start, prompts[1::2])
-    own: dict[str, Any] = {"dpo": {"data": votes}, "ppo": {"kl_target": 0, "prompts_per_step": 8, "eval_samples": 1}}
+    ppo = {"algorithm": "ppo", "kl_target": 0, "epochs": 1, "prompts_per_step": 16, "group_size": 4, "eval_samples": 1}
+    own: dict[str, Any] = {"DPO": {"algorithm": "dpo", "data": votes}, ON_TRUTH: ppo}
     shared: dict[str, Any] = {
         "model": start,
         "eval_every": 0,
@@ -97,10 +98,15 @@ def measure(
         "checkpoint_every": 0,
         "lr_schedule": "linear",
     }
+    if ON_VOTES in steps:
+        fit = rlx.train("reward-model", data=votes, steps=steps["DPO"], out=trial.folder / "fit", resume=True, **shared)
+        own[ON_VOTES] = ppo | {"reward": [fit]}
+    shared["runs_per_batch"] = 1  # The search and the fresh runs then share a compiled step.
 
     def arm(name: str, beta: float) -> dict[str, Any]:
-        weight = {"beta": beta} if name == "dpo" else {"kl_coef": beta / SHARPNESS}
-        return {"algorithm": name, "steps": steps[name], **own[name], **weight}
+        # A reward model's scores are in DPO's units.
+        weight = {"beta" if name == "DPO" else "kl_coef": beta / SHARPNESS if name == ON_TRUTH else beta}
+        return {"steps": steps[name], **own[name], **weight}
 
     def scores(rates: list[float]) -> pd.DataFrame:
         runs = pd.concat(
@@ -123,7 +129,7 @@ def draw(figure: Figure, values: pd.DataFrame) -> None:
     frontier, short = figure.subplots(1, 2)
     optimum = select(values, arm="optimum")
     frontier.plot(optimum["kl"], optimum["reward"], "k-", label="exact optimum")
-    for (arm, rows), marker in zip(with_rates(values.dropna(subset="seed")).groupby("arm"), "os", strict=False):
+    for (arm, rows), marker in zip(with_rates(values.dropna(subset="seed")).groupby("arm"), "os^", strict=False):
         kl, reward, shortfall = (over_seeds(rows, "beta", name) for name in ("kl", "reward", "shortfall"))
         for axes, y in ((frontier, reward), (short, shortfall)):
             errors = {"xerr": kl["high"] - kl["value"], "yerr": y["high"] - y["value"]}

@@ -27,12 +27,7 @@ from matplotlib.ticker import LogLocator
 
 from experiments.harness.drawing import draw_lines
 from experiments.harness.trial import Trial
-from experiments.harness.values import (
-    exact,
-    level,
-    ratio,
-    select,
-)
+from experiments.harness.values import exact, level, ratio, select
 from experiments.harness.verdicts import Identity, Precondition
 from rlx.kernels import group_normalize, leave_one_out
 

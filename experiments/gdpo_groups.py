@@ -15,11 +15,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from experiments.harness.trial import Trial
-from experiments.harness.values import (
-    Measure,
-    average,
-    exact,
-)
+from experiments.harness.values import Measure, average, exact
 from experiments.harness.verdicts import Identity, Precondition
 from rlx.kernels import decoupled_normalize, group_normalize
 

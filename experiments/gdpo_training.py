@@ -4,7 +4,7 @@ The task is `route`: a shortest path (weight 1), legal moves (0.5) and brevity (
 multiplied by the scale, as if it were counted in other units. Each method's learning rate is chosen once, at scale 1 on
 validation prompts. Every scale is then run on fresh seeds and scored on test prompts. There is no KL term. The warm
 start is short, so that answers still vary in length. GDPO divides each reward by its own spread, so the scale cancels
-by construction. The paper's own claim, that GDPO learns better at fixed rewards, is not tested here.
+by construction. [gdpo-fixed-rewards](#gdpo-fixed-rewards) tests the paper's own claim.
 """
 
 from typing import Any
@@ -41,9 +41,10 @@ CRITERIA = {
         above=0,
     ),
 }
-_BOTH = {"names": ["grpo", "gdpo"], "scales": [0.1, 1, 10, 100]}
+_BOTH = {"names": ["grpo", "gdpo"], "scales": [1, 10, 100]}
 SETTINGS: dict[str, dict[str, Any]] = {
-    "full": {**TUNING, **_BOTH, "steps": 96, "base": {"task": "route", "warm_start_steps": 800}},
+    "full": {**TUNING, **_BOTH, "steps": 64, "seeds": 4, "pilot_seeds": 1, "eval_samples": 2}
+    | {"base": {"task": "route", "warm_start_steps": 800}},
     "quick": {**QUICK, "names": ["gdpo"], "scales": [1], "base": {"task": "route", "warm_start_steps": 0}},
     "large": {**LARGE, **_BOTH, "base": {"model": "small", "task": "route", "warm_start_steps": 800}},
 }

@@ -14,12 +14,7 @@ from matplotlib.figure import Figure
 
 from experiments.harness.many_runs import curves
 from experiments.harness.trial import Trial
-from experiments.harness.values import (
-    Measure,
-    exact,
-    level,
-    select,
-)
+from experiments.harness.values import Measure, exact, level, select
 from experiments.harness.verdicts import Identity, Precondition
 from rlx.control import ALGORITHMS, ENVIRONMENTS, World
 

@@ -1,9 +1,9 @@
 """GRPO against group size, at an equal number of samples.
 
-Every step samples the same number of completions, so a larger group means fewer prompts. All runs start from one
-warm-started model, so the intervals cover the noise of RL and not that of the warm start. Each group size gets its own
-learning rate, chosen on validation prompts, and is then run on fresh seeds and scored on test prompts. Small groups tie
-more often, but they also bring more prompts to a step, which can make up for it.
+The task is `track`. Every step samples as many completions, so a larger group means fewer prompts. All runs start from
+one warm-started model, so the intervals cover the noise of RL and not that of the warm start. Each group size gets its
+own learning rate, chosen on validation prompts, and is then run on fresh seeds and scored on test prompts. Small groups
+tie more often, but they also bring more prompts to a step, which can make up for it.
 """
 
 from typing import Any
@@ -26,19 +26,21 @@ UNEQUAL = {"prompts": "the samples are equal, so a larger group leaves fewer pro
 PRECONDITIONS = {"tuned": TUNED}
 TIED = "train/frac_reward_zero_std"
 CRITERIA = {
-    "learning": Criterion("test pass@1, at size 8 less at size 2", gap("pass@1", "G8", "G2", step=last), above=0),
+    "learning": Criterion(
+        "test pass@1, at size 8 less at size 2", gap("pass@1", "G8", "G2", step=last), above=0, matters=0.05
+    ),
     "ties": ByConstruction("share of groups tied, at size 2 less at size 8", gap(TIED, "G2", "G8", step=last), above=0),
 }
 _FULL = {"sizes": [2, 4, 8, 32], "samples": 64, "rates": [1e-4, 3e-4, 1e-3], "seeds": 5, "steps": 60}
 SETTINGS: dict[str, dict[str, Any]] = {
-    "full": {**_FULL, "base": {"model": "tiny", "task": "grid"}},
+    "full": {**_FULL, "seeds": 6, "kl_coef": 0, "eval_samples": 4, "base": {"task": "track"}},
     "quick": {
         **{"sizes": [2], "samples": 8, "rates": [1e-4], "seeds": 1, "steps": 2, "kl_coef": 0},
-        "base": {"model": "tiny", "task": "grid", "difficulty": 3, "warm_start_steps": 0},
+        "base": {"task": "track", "difficulty": 3, "warm_start_steps": 0},
     },
     "large": {
         **_FULL | {"sizes": [2, 4, 8, 16, 64], "samples": 512, "pilot_seeds": 5, "seeds": 10, "steps": 300},
-        "base": {"model": "small", "task": "grid", "difficulty": 9, "warm_start_steps": 5000},
+        "base": {"model": "small", "task": "track", "difficulty": 32, "abandon": 0.1, "warm_start_steps": 5000},
     },
 }
 

@@ -18,12 +18,7 @@ from scipy.stats import binom
 
 from experiments.harness.drawing import draw_lines
 from experiments.harness.trial import Trial
-from experiments.harness.values import (
-    average,
-    gap,
-    last,
-    ratio,
-)
+from experiments.harness.values import average, gap, last, ratio
 from experiments.harness.verdicts import ByConstruction, Criterion, Identity, Precondition
 from rlx.kernels import gae, group_normalize, sequence_ratio, token_ratio
 from rlx.recipes import Tokens, grpo, gspo, ppo

@@ -16,9 +16,7 @@ from matplotlib.figure import Figure
 from experiments.harness.drawing import draw_lines
 from experiments.harness.many_runs import curves
 from experiments.harness.trial import Trial
-from experiments.harness.values import (
-    gap,
-)
+from experiments.harness.values import gap
 from experiments.harness.verdicts import Criterion, Precondition
 from rlx.control import ALGORITHMS, ENVIRONMENTS, World
 

@@ -47,7 +47,7 @@ CRITERIA |= {
 SETTINGS: dict[str, dict[str, Any]] = {
     "full": {
         "steps": {"bc": 30, "awr": 30, "awac": 30, "iql": 30, "recap": 3, "naive-q": 30},
-        "expert_episodes": [1, 10, 30, 100],
+        "expert_episodes": [1, 10, 100],
         "seeds": 20,
     },
     "quick": {"steps": {"naive-q": 1}, "expert_episodes": [100], "seeds": 1},

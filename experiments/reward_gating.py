@@ -43,7 +43,8 @@ CRITERIA = {
 ARMS = {"weighted-sum": {"algorithm": "grpo"}, "gated": {"algorithm": "grpo", "gate": "shortest_path"}}
 _BOTH = {"names": [*ARMS], "weights": [0.25, 1, 4, 16]}
 SETTINGS: dict[str, dict[str, Any]] = {
-    "full": {**TUNING, **_BOTH, "steps": 96, "base": {"task": "route", "warm_start_steps": 800}},
+    "full": {**TUNING, **_BOTH, "steps": 64, "seeds": 3, "pilot_seeds": 1, "eval_samples": 2}
+    | {"base": {"task": "route", "warm_start_steps": 800}},
     "quick": {**QUICK, "names": ["gated"], "weights": [1], "base": {"task": "route", "warm_start_steps": 0}},
     "large": {**LARGE, **_BOTH, "base": {"model": "small", "task": "route", "warm_start_steps": 800}},
 }

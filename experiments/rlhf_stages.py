@@ -8,20 +8,16 @@ reward model before any RL. Every score is on held-out prompts, and each method 
 sets the pairs and all that follows.
 """
 
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
 import rlx
 from experiments.harness.drawing import over_seeds
 from experiments.harness.trial import Trial
-from experiments.harness.tunes import NOTES, first_model, persons_labels, taste, write_rows
-from experiments.harness.values import (
-    gap,
-)
+from experiments.harness.tunes import as_judge, comparisons, first_model, judges_lessons, persons_labels
+from experiments.harness.values import gap
 from experiments.harness.verdicts import Criterion, Precondition
 
 CLAIM = "RLHF and DPO each raise the true reward above SFT's, and so does RLAIF with a judge that was taught it."
@@ -39,29 +35,16 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "full": {"sft_steps": 400, "pairs": 4096, "judge_steps": 1000, "fit_steps": 192, "ppo_steps": 40, "seeds": 4},
     "quick": {"sft_steps": 30, "pairs": 64, "judge_steps": 0, "fit_steps": 2, "ppo_steps": 0, "seeds": 1},
 }
-_NOTES, _PRINCIPLE, _TEMPLATE = 3, "fit", "{principle}{prompt}{a} {b}="
-_TRUE = "rewards/pleasing/mean"
-
-
-def taught_judge(work: Path, steps: int) -> dict[str, Any]:
-    rng, rows = np.random.default_rng(0), []
-    for _ in range(32 * steps):
-        title, a, b = ("".join(rng.choice([*NOTES], size)) for size in (3, _NOTES, _NOTES))
-        prompt = title + rng.choice(["+", "-"])
-        if lead := round(taste(prompt, a, _NOTES) - taste(prompt, b, _NOTES), 6):
-            asked = _TEMPLATE.format(principle=_PRINCIPLE, prompt=prompt, a=a, b=b)
-            rows.append({"prompt": asked, "completion": "A" if lead > 0 else "B"})
-    data = write_rows(work / "comparisons.jsonl", rows)
-    judge = rlx.train(
-        "sft", data=data, steps=steps, lr_schedule="cosine", eval_every=0, out=work / "judge", resume=True
-    )
-    (work / "principles.txt").write_text(_PRINCIPLE, encoding="utf-8")
-    return {"labeller": judge, "principles": work / "principles.txt", "judge_template": _TEMPLATE}
+_NOTES, _TRUE = 3, "rewards/pleasing/mean"
 
 
 def measure(trial: Trial, sft_steps: int, pairs: int, judge_steps: int, fit_steps: int, ppo_steps: int) -> pd.DataFrame:
     work = trial.folder
-    first, judge = first_model(work, _NOTES, sft_steps), taught_judge(work, judge_steps) if judge_steps else None
+    first, judge = first_model(work, _NOTES, sft_steps), None
+    if judge_steps:
+        lessons = judges_lessons(work, comparisons(32 * judge_steps, _NOTES, seed=0), share_in_a=0.5)
+        taught = rlx.train("sft", **lessons, steps=judge_steps, out=work / "judge", resume=True)
+        judge = as_judge(taught, work)
     sampler, found = rlx.load(first), []
     for seed in trial.seeds:
         folder = work / f"seed-{seed}"

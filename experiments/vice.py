@@ -19,13 +19,7 @@ from matplotlib.patches import Rectangle
 
 from experiments.harness.drawing import draw_lines
 from experiments.harness.trial import Trial
-from experiments.harness.values import (
-    as_rows,
-    gap,
-    last,
-    level,
-    select,
-)
+from experiments.harness.values import as_rows, gap, last, level, select
 from experiments.harness.verdicts import Criterion, Precondition
 from rlx.control import ALGORITHMS, ENVIRONMENTS, World
 
