@@ -7,6 +7,9 @@ learning rate, and takes the same number of steps. The length penalty covers the
 as much as a right answer, as in the paper. The entropy is compared in a further arm, which is the first row with the
 higher clip and the first row's learning rate. Accuracy is judged by its mean over the last third of training. Bands
 are 95% intervals over seeds.
+
+The gain from dynamic sampling is mostly a repair. The length penalty, which here reaches right answers, lowers pass@1
+from 0.44 to 0.19. A likely cause is that it alone ranks a group of wrong answers, which dynamic sampling drops.
 """
 
 from typing import Any

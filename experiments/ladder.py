@@ -5,6 +5,9 @@ has a KL term. Each gets its own learning rate, chosen on validation prompts, an
 on test prompts. A recipe with a ratio makes four updates from a rollout. REINFORCE and RLOO have none, so they take
 four times the steps, each with a quarter of the prompts. Every other option is the recipe's default for this task. The
 checks are means over the last third of training. Bands and bars are 95% intervals over seeds.
+
+The run is short, so it measures how fast each method starts and not how stable it is.
+With rewards of 0 or 1, REINFORCE without a baseline simply imitates its own right answers.
 """
 
 from typing import Any
