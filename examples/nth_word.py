@@ -1,7 +1,7 @@
 """A task on which a small pretrained model is sometimes right: name the word at a given place in a list.
 
     rlx train grpo --model HuggingFaceTB/SmolLM2-135M-Instruct --task examples/nth_word.py:nth_word \\
-        --lora-rank 8 --lr 5e-4 --kl-coef 0 --prompts-per-step 8 --steps 48
+        --lora-rank 8 --lr 5e-4 --kl-coef 0 --prompts-per-step 8 --steps 32
 
 The held-out lists are made of words that no training list has. Every word of a list is equally often the answer, so a
 model that only learns to reply with one of them is right once in four times.

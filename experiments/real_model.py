@@ -3,7 +3,10 @@
 The model is SmolLM2-135M-Instruct with a LoRA adapter, and the task is `examples/nth_word.py`: name the word at a given
 place in a list of four. The 200 test lists are made of words that no training list has. The control for form pays any
 word of the list, and the random one pays half of the answers. The three arms differ only in which reward has weight.
-The learning rate is the one that was tried first, and is not tuned. Bands are 95% intervals over seeds.
+The learning rate is the one that was tried first, and is not tuned. Bands and bars are 95% intervals over seeds.
+
+Three seeds are too few for this figure. With three, and 48 steps, the lead over the random reward was 0.71, with an
+interval from -0.01 to 1.42. The five seeds here are other ones.
 """
 
 from typing import Any
@@ -13,7 +16,7 @@ from matplotlib.figure import Figure
 
 import rlx
 from experiments.harness.catalog import ROOT
-from experiments.harness.drawing import draw_curves, draw_lines
+from experiments.harness.drawing import draw_lines, draw_points
 from experiments.harness.trial import QUICK, Trial
 from experiments.harness.values import after, average, gap, last, select
 from experiments.harness.verdicts import Criterion, Precondition
@@ -46,7 +49,7 @@ CRITERIA |= {
 }
 _FULL = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "names": [*REWARDS], "rates": [5e-4], "pilot_seeds": 1}
 SETTINGS: dict[str, dict[str, Any]] = {
-    "full": {**_FULL, "seeds": 3, "steps": 48, "prompts_per_step": 8},
+    "full": {**_FULL, "seeds": 5, "steps": 32, "prompts_per_step": 8},
     "quick": {**QUICK, "model": "tiny", "layers": 1, "names": ["random"], "eval_prompts": 2},
     "large": {**_FULL, "seeds": 10, "steps": 200, "prompts_per_step": 32},
 }
@@ -63,11 +66,13 @@ def measure(trial: Trial, names: list[str], **options: Any) -> pd.DataFrame:
 
 def draw(figure: Figure, values: pd.DataFrame) -> None:
     figure.set_size_inches(12, 3.6)
-    greedy, right, in_form = figure.subplots(1, 3, sharey=True)
-    draw_curves(greedy, values.dropna(subset=GREEDY), GREEDY, "greedy accuracy on test prompts")
+    greedy, right, in_form = figure.subplots(1, 3)
+    ends = [select(values, step=0).assign(arm="no RL"), select(values, step=last)]
+    draw_points(greedy, pd.concat(ends), GREEDY, "greedy accuracy on test prompts")
     steps = select(values, step=after(0))
-    spans = steps.assign(step=-(-steps["step"] // 6) * 6)  # One step has too few prompts to show.
+    spans = steps.assign(step=-(-steps["step"] // 4) * 4)  # One step has too few prompts to show.
     draw_lines(right, spans, "step", RIGHT, "share of training samples that are right")
     draw_lines(in_form, spans, "step", IN_FORM, "share that are a word of the list")
-    greedy.set(ylim=(-0.03, 1.03))
-    greedy.legend(loc="upper left")
+    for axes in (right, in_form):
+        axes.set(ylim=(-0.03, 1.03))
+    right.legend(loc="upper left")
