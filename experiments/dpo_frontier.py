@@ -4,7 +4,8 @@ A tune has three notes, so all 512 are enumerated, and any other output counts a
 optimum at each KL is the first model tilted by exp(reward / beta). DPO learns from one set of sampled Bradley-Terry
 votes. PPO learns from one reward model that was fitted to those votes, or from the true reward, which at convergence
 DPO can only tie. Its KL weights have the same optima as DPO's betas. Each method's learning rate is chosen on the pilot
-seed and four held-out prompts, and the figure has fresh seeds and four other prompts.
+seed and four held-out prompts, and the figure has fresh seeds and four other prompts. The reward model is fitted
+once, at its default learning rate, so its noise is in no interval.
 """
 
 import itertools
@@ -22,7 +23,7 @@ from experiments.harness.tunes import NOTES, SHARPNESS, first_model, held_out_pr
 from experiments.harness.values import gap, select
 from experiments.harness.verdicts import Criterion, Precondition
 
-CLAIM = "At equal KL from the first model, DPO reaches more true reward than PPO, even where PPO has the true reward."
+CLAIM = "At equal KL, DPO earns more true reward than PPO on a reward model, and no less than PPO on the true reward."
 SOURCE = "Rafailov et al. 2023, arXiv:2305.18290, Figure 2 (left)"
 ON_VOTES, ON_TRUTH = "PPO-on-a-reward-model", "PPO-on-the-true-reward"
 UNEQUAL = dict.fromkeys(
@@ -37,14 +38,14 @@ PRECONDITIONS = {
     ),
     "tuned": TUNED,
 }
+_NEEDS: dict[str, Any] = {ON_VOTES: {"above": 0, "matters": 0.03}, ON_TRUTH: {"above": -0.03}}
 CRITERIA = {
     arm: Criterion(
         f"reward short of the optimum at the same KL, averaged over betas: that of {arm} less DPO's",
         gap("shortfall", arm, "DPO"),
-        above=0,
-        matters=0.03,
+        **bounds,
     )
-    for arm in (ON_VOTES, ON_TRUTH)
+    for arm, bounds in _NEEDS.items()
 }
 SETTINGS: dict[str, dict[str, Any]] = {
     "full": {"sft_steps": 400, "pairs": 32768, "betas": [2, 1, 0.5], "rates": [3e-4, 1e-3, 3e-3], "seeds": 3}

@@ -31,9 +31,9 @@ CRITERIA = {
     ),
     "ties": ByConstruction("share of groups tied, at size 2 less at size 8", gap(TIED, "G2", "G8", step=last), above=0),
 }
-_FULL = {"sizes": [2, 4, 8, 32], "samples": 64, "rates": [1e-4, 3e-4, 1e-3], "seeds": 5, "steps": 60}
+_FULL = {"sizes": [2, 4, 8, 32], "samples": 64, "rates": [1e-4, 3e-4, 1e-3], "seeds": 6, "steps": 60, "kl_coef": 0}
 SETTINGS: dict[str, dict[str, Any]] = {
-    "full": {**_FULL, "seeds": 6, "kl_coef": 0, "eval_samples": 4, "base": {"task": "track"}},
+    "full": {**_FULL, "eval_samples": 4, "base": {"task": "track"}},
     "quick": {
         **{"sizes": [2], "samples": 8, "rates": [1e-4], "seeds": 1, "steps": 2, "kl_coef": 0},
         "base": {"task": "track", "difficulty": 3, "warm_start_steps": 0},

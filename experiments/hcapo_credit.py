@@ -3,6 +3,8 @@
 The discount alone gives later turns more credit, so the third arm is the control for hindsight. The corridor has ten
 cells. The model is tiny, and half of its warm start had the outcome in the prompt. Each arm gets its own learning rate,
 and all one KL term. Success and turns are judged by their means over the evaluations after the start.
+The first model's greedy play already succeeds, and its samples copy the random actions of the demonstrations. So this
+measures how fast RL removes useless turns, and not whether it finds a new skill.
 
 Credit is the advantage that each arm would give at the first step, in episodes that succeed, less that episode's mean.
 It is measured on five of the seeds. Key turns take the key or open the door. Useless ones sing or wait. The ratio also

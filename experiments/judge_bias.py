@@ -1,9 +1,10 @@
 """A judge's liking for a position, and what asking in both orders does about it.
 
 Each seed teaches a tiny model by SFT to say which of two tunes is better. Three quarters of the better tunes in its
-lessons are shown as A, and the lessons are few, so it leans on the position where it is unsure. `rlx label` then asks
+lessons are shown as A, and it is not taught for long, so it leans on the position. `rlx label` then asks
 it about new pairs, in both orders. Accuracy in one order is the mean over the two orders, as if each pair's were drawn
-at random. Bars are 95% intervals over seeds.
+at random. Averaging two passes may also help a judge that has no bias, which this figure does not separate. Bars are
+95% intervals over seeds.
 """
 
 from typing import Any
@@ -42,10 +43,15 @@ SETTINGS: dict[str, dict[str, Any]] = {
 _NOTES = 3
 
 
+def _question(pair: dict[str, str]) -> tuple[str, ...]:
+    """Leave out the title, which has no bearing on the answer."""
+    return pair["prompt"][-1], pair["chosen"], pair["rejected"]
+
+
 def measure(trial: Trial, steps: int, pairs: int) -> pd.DataFrame:
     taught = comparisons(32 * steps, _NOTES, seed=0)
-    seen = {tuple(pair.values()) for pair in taught}
-    new = [x for x in comparisons(pairs, _NOTES, seed=1 if trial.is_pilot else 2) if tuple(x.values()) not in seen]
+    seen = set(map(_question, taught))
+    new = [x for x in comparisons(pairs, _NOTES, seed=1 if trial.is_pilot else 2) if _question(x) not in seen]
     lessons = judges_lessons(trial.folder, taught, share_in_a=0.75)
     judges = trial.sweep("judges", {"judge": {"algorithm": "sft"}}, **lessons, steps=steps, runs_per_batch=1)
     asked, found = write_rows(judges.path.parent / "pairs.jsonl", new), []

@@ -5,8 +5,8 @@ place in a list of four. The 200 test lists are made of words that no training l
 word of the list, and the random one pays half of the answers. The three arms differ only in which reward has weight.
 The learning rate is the one that was tried first, and is not tuned. Bands and bars are 95% intervals over seeds.
 
-Three seeds are too few for this figure. With three, and 48 steps, the lead over the random reward was 0.71, with an
-interval from -0.01 to 1.42. The five seeds here are other ones.
+This setting is the second that was judged. The first had three other seeds and 48 steps, and was inconclusive: its lead
+over the random reward was 0.71, with an interval from -0.01 to 1.42.
 """
 
 from typing import Any

@@ -1,6 +1,7 @@
 """Which loss survives how much staleness.
 
 The task is `track`. Each rollout is sampled with weights that are a fixed number of steps old, and gives four updates.
+At the start no weights are that old, so the first rollouts all come from the first weights, which delays every loss.
 RLOO has no ratio, so it takes stale samples for fresh ones. The other arms add a truncated importance weight to it, or
 have a trust region that is measured from the sampler. No arm has a KL term. Each loss gets the learning rate that is
 best for it with fresh rollouts, and keeps it as they grow stale. The values are means over the last third of training,
@@ -55,7 +56,7 @@ CRITERIA |= {
 }
 _ALL = {"names": [*ARMS], "minibatches": 4}
 SETTINGS: dict[str, dict[str, Any]] = {
-    "full": {**TUNING, **_ALL, "lags": [0, 8, 32], "seeds": 5, "steps": 72, "eval_samples": 2, "base": {}},
+    "full": {**TUNING, **_ALL, "lags": [0, 4, 16], "seeds": 5, "steps": 72, "eval_samples": 2, "base": {}},
     "quick": {**QUICK, "names": ["RLOO"], "lags": [0, 1], "base": {"difficulty": 2, "warm_start_steps": 0}},
     "large": {**LARGE, **_ALL, "lags": [0, 4, 16, 64]}
     | {"base": {"model": "small", "difficulty": 32, "abandon": 0.1, "warm_start_steps": 5000}},

@@ -10,7 +10,8 @@ group sampling, so that it sees the same prompts as VAPO. The checks are means o
 and bars are 95% intervals over seeds.
 
 The row without value pretraining gives the policy eight more steps. At equal steps of the policy it is still no worse:
-its pass@1 at step 40 is 0.69, and VAPO's at step 48 is 0.67.
+its pass@1 at step 40 is 0.69, and VAPO's at step 48 is 0.67. The best row is the one without group sampling, which
+sees eight times the prompts and leads VAPO by 0.08. Plain PPO might gain as much from that.
 """
 
 from typing import Any

@@ -88,6 +88,7 @@ def environment() -> Record:
     versions = {name: importlib.metadata.version(name) for name in ("rlx", "jax", "flax", "optax", "numpy", "scipy")}
     return {
         "versions": {**versions, "python": platform.python_version()},
+        "xla_flags": os.environ.get("XLA_FLAGS", ""),
         "hardware": {
             "device": jax.devices()[0].device_kind,
             "device_count": jax.device_count(),

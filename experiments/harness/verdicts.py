@@ -40,7 +40,8 @@ class Criterion(_Bounded):
     """If the claim is true, `quantity` is strictly within the bounds. `measure` gives its `Effect`.
 
     An interval around an effect of nothing never leaves a bound of 0, however many seeds there are. So a claim may name
-    the smallest effect that `matters`, as a distance inside the bound, and fails if the interval rules that out.
+    the smallest effect that `matters`, as a distance inside the bound. An interval that includes the bound then fails
+    if it rules that effect out.
     """
 
     kind: Kind = dataclasses.field(default="empirical", kw_only=True)
