@@ -4,7 +4,8 @@ The discount alone gives later turns more credit, so the third arm is the contro
 cells. The model is tiny, and half of its warm start had the outcome in the prompt. Each arm gets its own learning rate,
 and all one KL term. Success and turns are judged by their means over the evaluations after the start.
 The first model's greedy play already succeeds, and its samples copy the random actions of the demonstrations. So this
-measures how fast RL removes useless turns, and not whether it finds a new skill.
+measures how fast RL removes useless turns, and not whether it finds a new skill. A first setting, of 16 steps on other
+seeds, left no headroom and so tested nothing.
 
 Credit is the advantage that each arm would give at the first step, in episodes that succeed, less that episode's mean.
 It is measured on five of the seeds. Key turns take the key or open the door. Useless ones sing or wait. The ratio also
@@ -70,7 +71,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "HCAPO-ratio-1": {"algorithm": "hcapo", "hindsight_clip": 0},
 }
 SETTINGS: dict[str, dict[str, Any]] = {
-    "full": {**TUNING, "names": [*ARMS], "rates": [1e-4, 3e-4, 1e-3], "seeds": 10, "steps": 16, "eval_samples": 2}
+    "full": {**TUNING, "names": [*ARMS], "rates": [1e-4, 3e-4, 1e-3], "seeds": 10, "steps": 8, "eval_samples": 2}
     | {"base": {"task": "key-door", "difficulty": 10}},
     "quick": {**QUICK, "names": ["HCAPO"], "base": {"task": "key-door", "max_turns": 2, "warm_start_steps": 0}},
     "large": {**LARGE, "names": [*ARMS], "base": {"model": "small", "task": "key-door", "difficulty": 10}},
