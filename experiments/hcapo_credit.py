@@ -106,5 +106,5 @@ def draw(figure: Figure, values: pd.DataFrame) -> None:
     *curves, credit = figure.subplots(1, 3)
     for axes, (column, label) in zip(curves, RESULTS.items(), strict=True):
         draw_curves(axes, with_rates(values.dropna(subset="lr")), column, label)
-    curves[0].legend()
+    curves[0].legend(loc="upper left")
     draw_points(credit, values.dropna(subset="credit"), "credit", "credit: key turns less useless ones")

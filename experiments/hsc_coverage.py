@@ -1,8 +1,8 @@
 """How many of the right answers a policy still gives: PPO, two usual guards against collapse, and PPO-HSC.
 
-PPO-HSC's reward is this project's reconstruction, so this tests that, and not the paper's method. The task is
-`walk`, whose 158 training prompts each come about twelve times, and have over a hundred right answers. All arms take
-the learning rate that is best for plain PPO, and are run on fresh seeds and scored on test prompts with 32 samples each.
+PPO-HSC's reward is this project's reconstruction, so this tests that, and not the paper's method. The task is `walk`,
+whose 158 training prompts each come about twelve times, and have over a hundred right answers. All arms take the
+learning rate that is best for plain PPO, and are run on fresh seeds and scored on test prompts with 32 samples each.
 The checks are means over the evaluations in the last third of training. The strengths of the guards and of the bonus
 are not tuned. Bands are 95% intervals over seeds.
 
