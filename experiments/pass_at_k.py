@@ -1,10 +1,10 @@
 """pass@k before and after RL.
 
-The task is `walk`, where a guess almost never passes, so a high pass@k means that the model can find a way. A walk may
-have six moves and the demonstrations are not guided, so that some prompts are out of the first model's reach and RL
-could add them. GRPO has no KL term. Its learning rate is chosen by validation pass@1, and it then runs on fresh seeds.
-Each test prompt gets 32 samples, from which pass@k is estimated without bias. Bands are 95% intervals over seeds, which
-share the first model and the few test prompts.
+The task is `walk`. A walk may have six moves and the demonstrations are not guided, so that some prompts are out of the
+first model's reach and RL could add them. That model has learned only to wander along the edges, so its high pass@32 is
+breadth and luck, and not a plan. GRPO has no KL term. Its learning rate is chosen by validation pass@1, and it then
+runs on fresh seeds. Each test prompt gets 32 samples, from which pass@k is estimated without bias. Bands are 95%
+intervals over seeds, which share the first model and the few test prompts.
 """
 
 from typing import Any
