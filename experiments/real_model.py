@@ -57,7 +57,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
 
 def measure(trial: Trial, names: list[str], **options: Any) -> pd.DataFrame:
     arms = {name: {"algorithm": "grpo", "reward_weights": [float(name == x) for x in REWARDS]} for name in names}
-    task = {"task": f"{EXAMPLE}:nth_word", "reward": [f"{EXAMPLE}:{x}" for x in REWARDS.values()]}
+    task: dict[str, Any] = {"task": f"{EXAMPLE}:nth_word", "reward": [f"{EXAMPLE}:{x}" for x in REWARDS.values()]}
     ends = trial.compare(arms, [GREEDY], lora_rank=8, kl_coef=0, **task, **options)
     log = rlx.results(trial.compared).query("step > 0")[["arm", "seed", "step", RIGHT, IN_FORM]]
     values = ends[["arm", "seed", "step", GREEDY]].merge(log, how="outer")

@@ -63,7 +63,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
-def measure(trial: Trial, base: dict[str, Any], names: list[str], lags: list[int], **options: Any) -> pd.DataFrame:
+def measure(trial: Trial, base: dict[str, Any], names: list[str], lags: list[float], **options: Any) -> pd.DataFrame:
     arms = {(name, lag): {**ARMS[name], "staleness": lag} for name in names for lag in lags}
     model = trial.base_model(task="track", **base)
     return trial.compare_over("staleness", arms, 0, ["pass@1", DRIFT], evaluations=6, model=model, **options)
