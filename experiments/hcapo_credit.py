@@ -33,8 +33,12 @@ PRECONDITIONS = {
 _TRAINED, _SEEDS_FOR_CREDIT = after(0), 5
 
 
+def with_credit(values: pd.DataFrame) -> pd.DataFrame:
+    return values[(values["step"] == 0) & (values["seed"] < values["seed"].min() + _SEEDS_FOR_CREDIT)]
+
+
 def more_credit_than(other: str) -> Measure:
-    return lambda values: gap("credit", "HCAPO", other)(values.dropna(subset="credit"))
+    return lambda values: gap("credit", "HCAPO", other)(with_credit(values))
 
 
 CRITERIA = {
@@ -107,4 +111,4 @@ def draw(figure: Figure, values: pd.DataFrame) -> None:
     for axes, (column, label) in zip(curves, RESULTS.items(), strict=True):
         draw_curves(axes, with_rates(values.dropna(subset="lr")), column, label)
     curves[0].legend(loc="upper left")
-    draw_points(credit, values.dropna(subset="credit"), "credit", "credit: key turns less useless ones")
+    draw_points(credit, with_credit(values), "credit", "credit: key turns less useless ones")
