@@ -18,8 +18,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from experiments.harness.drawing import draw_curves, draw_lines, with_rates
-from experiments.harness.trial import LARGE, QUICK, TUNED, TUNING, Trial
-from experiments.harness.values import after, average, gap
+from experiments.harness.trial import LARGE, LARGE_TRACK, QUICK, TUNED, TUNING, Trial
+from experiments.harness.values import after, average, gap, last_third
 from experiments.harness.verdicts import Criterion, Precondition
 
 CLAIM = (
@@ -39,17 +39,16 @@ _ACTS = {
 }
 PRECONDITIONS = {x: Precondition(text, average(of, arm="GRPO"), above=least) for x, (text, of, least) in _ACTS.items()}
 PRECONDITIONS["tuned"] = TUNED
-_LATE = after(2 / 3)
 CRITERIA = {
     "all": Criterion(
         "test pass@1 with all five techniques less with none",
-        gap("pass@1", WHOLE, "GRPO", step=_LATE),
+        gap("pass@1", WHOLE, "GRPO", step=last_third),
         above=0,
         matters=0.05,
     ),
     "dynamic sampling": Criterion(
         "test pass@1 with dynamic sampling less with only the other four",
-        gap("pass@1", WHOLE, FOUR, step=_LATE),
+        gap("pass@1", WHOLE, FOUR, step=last_third),
         above=0,
         matters=0.05,
     ),
@@ -64,8 +63,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "full": {**TUNING, "techniques": 5, "steps": 30, "prompts_per_step": 16, "group_size": 3, "base": {}}
     | {"minibatches": 8, "epochs": 4, "max_new_tokens": 11, "eval_samples": 2},
     "quick": {**QUICK, "techniques": 0, "base": {"difficulty": 2, "warm_start_steps": 0}},
-    "large": {**LARGE, "techniques": 5, "minibatches": 16, "epochs": 2, "max_new_tokens": 28}
-    | {"base": {"model": "small", "difficulty": 32, "abandon": 0.1, "warm_start_steps": 5000}},
+    "large": {**LARGE, "techniques": 5, "minibatches": 16, "epochs": 2, "max_new_tokens": 28} | {"base": LARGE_TRACK},
 }
 # The option that turns each technique off.
 TECHNIQUES = {

@@ -15,13 +15,13 @@ from matplotlib.figure import Figure
 
 import rlx
 from experiments.harness.drawing import draw_curves, with_rates
-from experiments.harness.trial import LARGE, QUICK, TUNED, TUNING, Trial
-from experiments.harness.values import after, average, best_arm, gap, last
+from experiments.harness.trial import LARGE, LARGE_TRACK, QUICK, TUNED, TUNING, Trial
+from experiments.harness.values import average, best_arm, gap, last, last_third
 from experiments.harness.verdicts import Criterion, Precondition
 
 CLAIM = "With the same two rewards, GDPO gets more answers right than GRPO, and goes over the length no more often."
 SOURCE = "GDPO, arXiv:2601.05242, its experiment on maths with a length reward"
-SHORT, _LATE = "rewards/within_length/mean", after(2 / 3)
+SHORT, _LATE = "rewards/within_length/mean", last_third
 PRECONDITIONS = {
     "both": Precondition(
         "share of GRPO's logged groups in which both rewards vary", average("both_vary", arm="GRPO"), above=0.1
@@ -47,7 +47,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
         **LARGE,
         **_BOTH,
         "length": 24,
-        "base": {"model": "small", "difficulty": 32, "abandon": 0.1, "warm_start_steps": 5000},
+        "base": LARGE_TRACK,
     },
 }
 

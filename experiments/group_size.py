@@ -13,7 +13,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from experiments.harness.drawing import draw_lines
-from experiments.harness.trial import TUNED, Trial
+from experiments.harness.trial import LARGE_TRACK, TUNED, Trial
 from experiments.harness.values import gap, last, select
 from experiments.harness.verdicts import ByConstruction, Criterion
 
@@ -40,7 +40,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     },
     "large": {
         **_FULL | {"sizes": [2, 4, 8, 16, 64], "samples": 512, "pilot_seeds": 5, "seeds": 10, "steps": 300},
-        "base": {"model": "small", "task": "track", "difficulty": 32, "abandon": 0.1, "warm_start_steps": 5000},
+        "base": {"task": "track", **LARGE_TRACK},
     },
 }
 

@@ -26,7 +26,7 @@ from matplotlib.figure import Figure
 import rlx
 from experiments.harness.drawing import draw_curves, draw_pass_at_k, with_rates
 from experiments.harness.trial import LARGE, QUICK, TUNED, TUNING, Trial
-from experiments.harness.values import Measure, after, gap, last, select
+from experiments.harness.values import Measure, gap, last, last_third, select
 from experiments.harness.verdicts import Criterion, Precondition
 
 CLAIM = "PPO-HSC keeps more of the right answers than PPO, with or without the usual guards, at no cost in pass@1."
@@ -39,7 +39,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "PPO-HSC": {"algorithm": "ppo-hsc"},
 }
 UNEQUAL = {"PPO+KL:kl": "a stronger KL term is this arm's guard."}
-DISTINCT, _LATE = "diversity/distinct", after(2 / 3)
+DISTINCT, _LATE = "diversity/distinct", last_third
 
 
 def kept_by_ppo(values: pd.DataFrame) -> float:

@@ -17,8 +17,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from experiments.harness.drawing import draw_curves, draw_points, with_rates
-from experiments.harness.trial import LARGE, QUICK, TUNED, TUNING, Trial
-from experiments.harness.values import after, average, best_arm, gap, last, select
+from experiments.harness.trial import LARGE, LARGE_TRACK, QUICK, TUNED, TUNING, Trial
+from experiments.harness.values import average, best_arm, gap, last, last_third, select
 from experiments.harness.verdicts import Criterion, Precondition
 
 CLAIM = "At an equal number of samples, each method learns more than the one whose weakness it repairs."
@@ -36,10 +36,12 @@ PRECONDITIONS = {
     "tuned": TUNED,
 }
 RUNGS = {"reinforce": "no-baseline", "rloo": "reinforce", "dapo": "grpo", "gspo": "grpo", "vapo": "ppo"}
-_LATE = after(2 / 3)
 CRITERIA = {
     new: Criterion(
-        f"test pass@1 of {new} less that of {old}", gap("at_equal_samples", new, old, step=_LATE), above=0, matters=0.05
+        f"test pass@1 of {new} less that of {old}",
+        gap("at_equal_samples", new, old, step=last_third),
+        above=0,
+        matters=0.05,
     )
     for new, old in RUNGS.items()
 }
@@ -51,7 +53,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "large": {
         **LARGE,
         "names": _ALL,
-        "base": {"model": "small", "difficulty": 32, "abandon": 0.1, "warm_start_steps": 5000},
+        "base": LARGE_TRACK,
     },
 }
 WITHOUT_RATIO, UPDATES = ("no-baseline", "reinforce", "rloo"), 4
@@ -84,4 +86,4 @@ def draw(figure: Figure, values: pd.DataFrame) -> None:
     draw_curves(curves, values, "at_equal_samples", "pass@1 on test prompts")
     curves.set(xlabel="minibatches sampled")
     figure.legend(*curves.get_legend_handles_labels(), loc="outside lower center", ncols=7, fontsize="small")
-    draw_points(ends, with_rates(select(values, step=_LATE)), "at_equal_samples", "pass@1 in the last third")
+    draw_points(ends, with_rates(select(values, step=last_third)), "at_equal_samples", "pass@1 in the last third")

@@ -18,7 +18,7 @@ import rlx
 from experiments.harness.catalog import ROOT
 from experiments.harness.drawing import draw_lines, draw_points
 from experiments.harness.trial import QUICK, Trial
-from experiments.harness.values import after, average, gap, last, select
+from experiments.harness.values import after, average, gap, last, last_third, select
 from experiments.harness.verdicts import Criterion, Precondition
 
 CLAIM = (
@@ -32,7 +32,7 @@ PRECONDITIONS = {
     "sometimes": Precondition("greedy accuracy before RL", average(GREEDY, step=0), above=0.02, below=0.5),
     "form": Precondition(
         "share of the form control's answers that are a listed word, in the last third",
-        average(IN_FORM, arm="form-only", step=after(2 / 3)),
+        average(IN_FORM, arm="form-only", step=last_third),
         above=0.9,
     ),
 }

@@ -14,8 +14,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from experiments.harness.drawing import draw_curves, draw_lines, with_rates
-from experiments.harness.trial import LARGE, QUICK, TUNED, TUNING, Trial
-from experiments.harness.values import after, average, first, gap, last, select
+from experiments.harness.trial import LARGE, LARGE_TRACK, QUICK, TUNED, TUNING, Trial
+from experiments.harness.values import average, first, gap, last, last_third, select
 from experiments.harness.verdicts import Criterion, Precondition
 
 CLAIM = (
@@ -28,7 +28,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "GRPO": {"algorithm": "grpo", "kl_coef": 0},
     "DPPO": {"algorithm": "dppo"},
 }
-DRIFT, _LATE = "train/sampling/kl", after(2 / 3)
+DRIFT, _LATE = "train/sampling/kl", last_third
 PRECONDITIONS = {
     "drift": Precondition(
         "RLOO's KL from its sampler at the most staleness, in nats a token",
@@ -58,8 +58,7 @@ _ALL = {"names": [*ARMS], "minibatches": 4}
 SETTINGS: dict[str, dict[str, Any]] = {
     "full": {**TUNING, **_ALL, "lags": [0, 4, 16], "seeds": 5, "steps": 72, "eval_samples": 2, "base": {}},
     "quick": {**QUICK, "names": ["RLOO"], "lags": [0, 1], "base": {"difficulty": 2, "warm_start_steps": 0}},
-    "large": {**LARGE, **_ALL, "lags": [0, 4, 16, 64]}
-    | {"base": {"model": "small", "difficulty": 32, "abandon": 0.1, "warm_start_steps": 5000}},
+    "large": {**LARGE, **_ALL, "lags": [0, 4, 16, 64]} | {"base": LARGE_TRACK},
 }
 
 

@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 
 from experiments.harness.drawing import draw_curves, draw_points, with_rates
 from experiments.harness.trial import LARGE, QUICK, TUNED, TUNING, Trial
-from experiments.harness.values import after, average, best_arm, gap, last, select
+from experiments.harness.values import average, best_arm, gap, last, last_third, select
 from experiments.harness.verdicts import Criterion, Precondition
 
 CLAIM = "VAPO learns more than plain PPO, and less without value pretraining or decoupled GAE, which matter most."
@@ -41,7 +41,6 @@ UNEQUAL = {
     "no-value-pretraining:updates": "the sixth of the steps that the others give to the critic alone go to the policy.",
     "plain-PPO:updates": "it has no value pretraining either.",
 }
-_LATE = after(2 / 3)
 PRECONDITIONS = {
     "decay": Precondition(
         "plain PPO's lambda to the power of the mean length before RL", average("decay", step=0), below=0.1
@@ -52,7 +51,7 @@ PRECONDITIONS = {
 CRITERIA = {
     name: Criterion(
         f"test pass@1 of VAPO less that of the row '{name}'",
-        gap("pass@1", "VAPO", name, step=_LATE),
+        gap("pass@1", "VAPO", name, step=last_third),
         above=0,
         matters=0.05,
     )
@@ -93,4 +92,4 @@ def draw(figure: Figure, values: pd.DataFrame) -> None:
     curves, ends = figure.subplots(1, 2, width_ratios=[3, 2])
     draw_curves(curves, values, "pass@1", "pass@1 on test prompts")
     figure.legend(*curves.get_legend_handles_labels(), loc="outside lower center", ncols=5, fontsize="small")
-    draw_points(ends, with_rates(select(values, step=_LATE)), "pass@1", "pass@1 in the last third")
+    draw_points(ends, with_rates(select(values, step=last_third)), "pass@1", "pass@1 in the last third")

@@ -16,6 +16,7 @@ from experiments.harness.verdicts import Precondition
 TUNING = {"rates": [3e-5, 1e-4, 3e-4, 1e-3], "seeds": 6, "prompts_per_step": 8}
 QUICK = {"rates": [1e-4], "seeds": 1, "prompts_per_step": 1, "steps": 2}
 LARGE = {**TUNING, "pilot_seeds": 5, "seeds": 20, "prompts_per_step": 64, "steps": 300}
+LARGE_TRACK = {"model": "small", "difficulty": 32, "abandon": 0.1, "warm_start_steps": 5000}  # For `base_model`.
 
 TUNED = Precondition(
     "arms whose learning rate is at an edge of the grid",

@@ -35,6 +35,9 @@ def after(share: float) -> Callable[[pd.Series], pd.Series]:
     return lambda column: column > share * column.max()
 
 
+last_third = after(2 / 3)
+
+
 def select(values: pd.DataFrame, **where: Any) -> pd.DataFrame:
     chosen = pd.Series(True, values.index)
     for name, wanted in where.items():
