@@ -1,13 +1,14 @@
 """How many of the right answers a policy still gives: PPO, two usual guards against collapse, and PPO-HSC.
 
 PPO-HSC's reward is this project's reconstruction, so this tests that, and not the paper's method. The task is `walk`,
-whose 158 training prompts each come about twelve times, and have over a hundred right answers. All arms take the
+whose 158 training prompts each come about twenty times, and have over a hundred right answers. All arms take the
 learning rate that is best for plain PPO, and are run on fresh seeds and scored on test prompts with 32 samples each.
 The checks are means over the evaluations in the last third of training. The strengths of the guards and of the bonus
 are not tuned. Bands are 95% intervals over seeds.
 
-The rate is shared because tripling it halves the distinct answers, and hardly moves pass@1. In a first setting each arm
-had its own. PPO-HSC got three times PPO's, and kept 1.3 fewer answers.
+The rate is shared because tripling it halves the distinct answers, and hardly moves pass@1. This is the third setting
+judged. With a rate for each arm, PPO-HSC got three times PPO's and kept 1.3 fewer answers. With 240 steps, PPO kept just
+over half of its answers, which failed the precondition.
 
 The large form trains a pretrained model on 200 of GSM8K's problems, so that they recur, and scores its test set and
 SVAMP. It does the same on a split of HumanEval, and each check is then that of the set on which PPO-HSC does worst. It
@@ -63,7 +64,7 @@ CRITERIA = {
 }
 CRITERIA["accuracy"] = Criterion("pass@1, under PPO-HSC less under PPO", worst_gap("pass@1", "PPO"), above=-0.02)
 SETTINGS: dict[str, dict[str, Any]] = {
-    "full": {**TUNING, "names": [*ARMS], "problems": ["walk"], "steps": 240, "eval_samples": 32, "pilot_seeds": 2}
+    "full": {**TUNING, "names": [*ARMS], "problems": ["walk"], "steps": 400, "eval_samples": 32, "pilot_seeds": 2}
     | {"rates": [1e-4, 3e-4, 1e-3], "seeds": 5, "epochs": 1, "minibatches": 2},
     "quick": {**QUICK, "names": ["PPO-HSC"], "problems": ["untrained"], "eval_samples": 4},
     "large": {**LARGE, "names": [*ARMS], "problems": ["words", "code"], "eval_samples": 64, "pilot_seeds": 1}
@@ -102,7 +103,7 @@ def values_of(problem: str, trial: Trial, names: list[str], **options: Any) -> p
     results += ["rewards/valid_syntax/mean"] * (problem == "code")
     arms, columns = {x: ARMS[x] for x in names}, [prefix + x for prefix in sets.values() for x in results]
     rate_of = dict.fromkeys(names[1:], names[0])
-    values = trial.compare(arms, columns, evaluations=6, rate_of=rate_of, on_test=on_test, **shared, **options)
+    values = trial.compare(arms, columns, evaluations=10, rate_of=rate_of, on_test=on_test, **shared, **options)
     runs = values.drop(columns=columns)
     return pd.concat(runs.assign(set=name, **{x: values[prefix + x] for x in results}) for name, prefix in sets.items())
 
