@@ -7,8 +7,8 @@ The checks are means over the evaluations in the last third of training. The str
 are not tuned. Bands are 95% intervals over seeds.
 
 The rate is shared because tripling it halves the distinct answers, and hardly moves pass@1. This is the third setting
-judged. With a rate for each arm, PPO-HSC got three times PPO's and kept 1.3 fewer answers. With 240 steps, PPO kept just
-over half of its answers, which failed the precondition.
+judged. With a rate for each arm, PPO-HSC got three times PPO's and kept 1.3 fewer answers. With 240 steps, PPO kept
+just over half of its answers, which failed the precondition.
 
 The large form trains a pretrained model on 200 of GSM8K's problems, so that they recur, and scores its test set and
 SVAMP. It does the same on a split of HumanEval, and each check is then that of the set on which PPO-HSC does worst. It
