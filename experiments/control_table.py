@@ -49,7 +49,7 @@ CRITERIA = {
     for name in names
 }
 SETTINGS: dict[str, dict[str, Any]] = {
-    "full": {"envs": [*PUBLISHED], "algorithms": [*PUBLISHED["CartPole-v1"]], "seeds": 12},
+    "full": {"envs": [*PUBLISHED], "algorithms": [*PUBLISHED["CartPole-v1"]], "seeds": 5},
     "quick": {"envs": ["CartPole-v1"], "algorithms": ["a2c"], "seeds": 1, "steps": 2},
 }
 
