@@ -1,10 +1,8 @@
 """CartPole and Acrobot, beside the published returns.
 
-Every method has its default options, except DQN on CartPole, which here has ReLUs, clipped gradients and six times the
-moves of [its default](control.md#the-deep-methods). The seeds had no part in choosing any option. A point is one run's
-final return, the mean of 128 greedy episodes. The diamonds are RL Baselines3 Zoo's, for one run of each method, and the
-labels give the environment steps of ours and of theirs. The environments are gymnax's, so this needs the `control`
-extra.
+Every method has its default options, which the seeds had no part in choosing. A point is one run's final return, the
+mean of 128 greedy episodes. The diamonds are RL Baselines3 Zoo's, for one run of each method, and the labels give the
+environment steps of ours and of theirs. The environments are gymnax's, so this needs the `control` extra.
 """
 
 from typing import Any
@@ -25,20 +23,6 @@ PUBLISHED: dict[str, dict[str, tuple[float, float]]] = {
     "CartPole-v1": {"dqn": (500, 5e4), "a2c": (500, 5e5), "trpo": (500, 1e5), "control-ppo": (500, 1e5)},
     "Acrobot-v1": {"dqn": (-76.6, 1e5), "a2c": (-83.4, 5e5), "trpo": (-83.1, 1e5), "control-ppo": (-73.5, 1e6)},
 }
-OPTIONS: dict[tuple[str, str], dict[str, Any]] = {
-    ("CartPole-v1", "dqn"): {
-        "steps": 480,
-        "activation": "relu",
-        "max_grad_norm": 10.0,
-        "lr": 2e-3,
-        "lr_half_life": 100.0,
-        "rollout_steps": 64,
-        "updates_per_step": 64,
-        "batch_transitions": 128,
-        "target_every": 32,
-        "exploration_steps": 50.0,
-    }
-}
 UNEQUAL = dict.fromkeys(("samples", "updates", "tuning"), "each method is held to a pass mark, and not to another.")
 PRECONDITIONS: dict[str, Precondition] = {}
 CRITERIA = {
@@ -57,7 +41,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
 def measure(trial: Trial, envs: list[str], algorithms: list[str], **options: Any) -> pd.DataFrame:
     parts = []
     for env in envs:
-        arms = {name: {"algorithm": name, **OPTIONS.get((env, name), {})} for name in algorithms}
+        arms = {name: {"algorithm": name} for name in algorithms}
         done = trial.sweep(env, arms, env=env, eval_every=0, **options)
         moves = rlx.results(done).groupby(["arm", "seed"], as_index=False)["env_steps"].max()
         parts.append(done.results.merge(moves).assign(env=env))
