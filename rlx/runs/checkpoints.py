@@ -4,14 +4,10 @@ Orbax only ever sees a local folder. A tree is whole where its marker is, which 
 """
 
 import contextlib
-import functools
 import hashlib
-import logging
 import pathlib
 import re
-import sys
 import tempfile
-import traceback
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -205,27 +201,7 @@ def by_path(tree: PyTree) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
 
 
-@functools.cache
-def _hide_repeated_errors() -> None:
-    """Stop Orbax's other threads from each printing a failure that the caller already gets as an error."""
-    report = sys.unraisablehook
-
-    def unless_abandoned(unraisable: Any) -> None:
-        if str(unraisable.exc_value) != "Event loop is closed":
-            report(unraisable)
-
-    def is_not_from_orbax(record: logging.LogRecord) -> bool:
-        frames = traceback.extract_tb(record.exc_info[2]) if record.exc_info else ()
-        return not any("orbax" in frame.filename for frame in frames)
-
-    sys.unraisablehook = unless_abandoned
-    for name in ("absl", "asyncio"):
-        logging.getLogger(name).addFilter(is_not_from_orbax)
-
-
 def _checkpointer() -> Any:
-    import orbax.checkpoint as ocp
+    from rlx.runs.checkpointer import make_checkpointer  # Orbax is slow to import.
 
-    _hide_repeated_errors()
-    alone = ocp.options.MultiprocessingOptions(primary_host=jax.process_index(), active_processes={jax.process_index()})
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
+    return make_checkpointer()

@@ -211,6 +211,14 @@ def test_a_failing_reward_stops_the_run_after_a_checkpoint(tmp_path):
     assert saved(tmp_path) == [2, 3]
 
 
+def test_a_tree_that_is_written_in_several_batches_comes_back_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("rlx.runs.checkpointer._BYTES_AT_ONCE", 100)
+    tree = {f"x{size}": np.arange(size, dtype=np.float32) + size for size in (1, 3, 200, 7, 20, 90)}
+    write_tree(tmp_path / "tree", tree)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+    np.testing.assert_equal(read_tree(tmp_path / "tree", shapes), tree)
+
+
 def test_an_array_that_a_checkpoint_lacks_is_named(tmp_path):
     write_tree(tmp_path / "tree", {"params": np.zeros(2)})
     with pytest.raises(UserError, match="tree is damaged: critic is missing"):
