@@ -43,9 +43,10 @@ def export(
         )
     if "://" in os.fspath(out):
         raise UserError(f"an export goes to a local folder, not to {os.fspath(out)}")
+    out = Path(out).expanduser()
     if adapter and saved.lora is None:
         raise UserError(f"{saved} was trained without --lora-rank, so it has no adapter: leave out --adapter")
-    folder, model = Path(out).resolve(), saved.model(step := saved.step(checkpoint))
+    folder, model = out.resolve(), saved.model(step := saved.step(checkpoint))
     generation = Generation.resolve(parse(GenerationOptions, saved.options), model)
     used_tools = saved.summary.get("data", {}).get("tools", ())
     if used_tools or model.is_built_in:  # So that transformers renders what was trained on.
@@ -65,8 +66,8 @@ def export(
         (draft / _CARD).write_text(model_card(generation, adapter, step, used_tools), encoding="utf-8")
     Display().note(f"These are the weights of step {step}.")
     if habits := _prompting_habits(generation):
-        Display().note(f"The run used {', '.join(habits)}. {Path(out, _CARD)} shows how to prompt the export likewise.")
-    return Path(out)
+        Display().note(f"The run used {', '.join(habits)}. {out / _CARD} shows how to prompt the export likewise.")
+    return out
 
 
 def _published_base(run: SavedRun) -> str | None:
@@ -108,7 +109,7 @@ def _whole_or_nothing(folder: Path) -> Iterator[Path]:
                 draft.rename(folder)
 
 
-def model_card(generation: Generation, is_adapter: bool, step: int, tools: Sequence[str] = ()) -> str:
+def model_card(generation: Generation, is_adapter: bool, step: int, tools: Sequence[str]) -> str:
     kind, loader = ("LoRA adapter", "AutoPeftModelForCausalLM") if is_adapter else ("model", "AutoModelForCausalLM")
     code = [
         *([f"from peft import {loader}"] if is_adapter else []),

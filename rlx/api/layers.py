@@ -64,8 +64,7 @@ def inherit(run: Values, given: Values, own: Fields | None = None) -> dict[str, 
     given, fields = merged(given), {**TrainOptions.model_fields, **(own or {})}
 
     def changes(name: str) -> bool:
-        now, before = ([user_code.recorded(str(x), {}) for x in as_list(each.get(name)) or ()] for each in (given, run))
-        return name in given and not user_code.is_same(now, before)
+        return name in given and not user_code.is_same(_comparable(given[name]), _comparable(run.get(name)))
 
     changed = set(filter(changes, given.keys() & fields.keys() - {"task"}))
     if "env" in run:
@@ -84,6 +83,11 @@ def inherit(run: Values, given: Values, own: Fields | None = None) -> dict[str, 
         changed.add("adapter")
     stale = following(fields, changed) | (run.keys() - fields.keys() if changed & {"task", "env"} else set())
     return override({name: value for name, value in run.items() if name not in stale}, given)
+
+
+def _comparable(value: Any) -> list[str]:
+    """Spell a value as a run records it, so that a relative path to the same file is no change."""
+    return [user_code.recorded(provenance.absolute(str(x)), {}) for x in as_list(value) or ()]
 
 
 def repeat(run: Values, given: Values, own: Fields) -> dict[str, Any]:

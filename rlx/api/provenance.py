@@ -93,8 +93,10 @@ def _plain(value: Any) -> Any:
 def absolute(name: Any) -> Any:
     """Make a local path absolute. Built-in sizes, Hugging Face ids, buckets and other values stay as they are."""
     name = path_as_text(name)
-    is_local = isinstance(name, str) and name and name not in SIZES and pathlib.Path(name).exists()
-    return str(pathlib.Path(name).resolve()) if is_local else name
+    if not isinstance(name, str) or name in SIZES:
+        return name
+    path = os.path.expanduser(name)  # noqa: PTH111 (pathlib raises on text that can be no path)
+    return os.path.realpath(path) if os.path.exists(path) else name  # noqa: PTH110
 
 
 def code_hashes(options: Values, task: Task | None, names: Sequence[str]) -> dict[str, str]:

@@ -110,7 +110,8 @@ def tool_schemas(cell: Any) -> list[Message]:
     """List the JSON schemas in a `tools` cell, which may be JSON text. A column of that name may hold other things."""
     found = from_json(cell)
     tools = [from_json(x) if isinstance(x, str) else x for x in (found if isinstance(found, list) else [found])]
-    tools = [each for x in tools if isinstance(x, dict) for each in x.get("functionDeclarations", [x])]
+    groups = (x for x in tools if isinstance(x, dict))  # Gemini's hold several functions each.
+    tools = [each for x in groups for each in x.get("functionDeclarations") or x.get("function_declarations") or [x]]
     functions = (tool.get("function", tool) for tool in tools)
     return [
         tool

@@ -19,7 +19,8 @@ from rlx.models.chat import MARK, Messages, filled, from_json
 from rlx.models.tokenizer import BREAK, Tokenizer, utf8
 
 SMALLEST_BUCKET = 16  # Tokens.
-_FIELD = re.compile(r"\{([^{}]+)\}")
+# In `\boxed{answer}` the word shows the model a format. To fill it in would give the answer away.
+_FIELD = re.compile(r"(?<!\\boxed)(?<!\\boxed\{)\{([^{}]+)\}")
 
 
 @dataclasses.dataclass(frozen=True)

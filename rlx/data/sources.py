@@ -53,7 +53,7 @@ class HeldOutOptions(Options):
     test_data: Annotated[Text | None, MAY_CHANGE] = None
     """A file of test rows, which --eval-split test scores in place of the validation rows."""
     eval_prompts: Size | None = None
-    """The maximum number of held-out prompts to score. Default: all for a built-in model, 64 for a pretrained one."""
+    """The most held-out prompts to score. Default: 64 for a pretrained model, else all, or 256 of a split --data."""
 
 
 class DataOptions(SourceOptions, HeldOutOptions, ColumnOptions):

@@ -34,7 +34,7 @@ def locate(path: epath.PathLike) -> epath.Path:
             require_extra("gcs", "gcsfs", name)
     elif "://" in name or name.startswith("gs:/"):  # The latter is what pathlib makes of an address.
         raise UserError(f"{name} is neither a local path nor of the form gs://BUCKET/FOLDER")
-    return epath.Path(name)
+    return epath.Path(os.path.expanduser(name))  # noqa: PTH111 (Path would mangle gs://)
 
 
 def in_bucket(path: epath.PathLike) -> bool:

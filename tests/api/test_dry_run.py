@@ -6,10 +6,12 @@ import jax.numpy as jnp
 import pytest
 
 import rlx
+from rlx.api import layers, provenance
 from rlx.cli import main
 from rlx.data.sources import eval_sets
 from rlx.labelling.ledger import Written
 from rlx.parallel.memory import IN_TRAINING, explaining_out_of_memory
+from rlx.runs.folder import RunFolder
 
 CHAT_MODEL = str(Path(__file__).parents[1] / "models" / "fixtures" / "llama")
 
@@ -87,3 +89,19 @@ def test_a_file_that_rlx_wrote_is_data(tmp_path):
     file = tmp_path / "texts.jsonl"
     file.write_text('{"text": "a"}\n{"text": "b"}\n')
     assert rlx.train("sft", data=Written(file, 2, {}), steps=1, out=tmp_path / "run", quiet=True).summary["steps"] == 1
+
+
+def test_a_path_may_begin_in_the_home_folder(data, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert main(["train", "grpo", "--data=~/sums.csv", "--eval-data=~/held.csv", "--dry-run"]) == 0
+    assert provenance.absolute("~/sums.csv") == str((tmp_path / "sums.csv").resolve())
+    assert RunFolder("~/run").path == RunFolder(tmp_path / "run").path
+
+
+def test_the_same_folder_by_a_relative_path_is_no_change(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("base", "other"):
+        Path(name).mkdir()
+    run = {"task": "sort", "model": str(Path("base").resolve()), "lr": 0.5, "system_prompt": "long " * 1000}
+    assert layers.inherit(run, {"model": "base/", "system_prompt": "long " * 1000})["lr"] == 0.5
+    assert "lr" not in layers.inherit(run, {"model": "other"})

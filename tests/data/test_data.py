@@ -6,6 +6,7 @@ import pytest
 
 from rlx import UserError
 from rlx.data.held_out import hold_out
+from rlx.data.messages import tool_schemas
 from rlx.data.prompts import PromptFormat, PromptSet
 from rlx.data.rows import Columns, read_rows
 from rlx.models.tokenizer import Tokenizer, byte_tokenizer
@@ -124,6 +125,18 @@ def test_a_template_fills_columns_and_leaves_other_braces():
     form = PromptFormat(chat=False, system_prompt="Be brief.", template=r"{prompt} in {unit}, as \boxed{} or {x}")
     text = form.render({"prompt": "{unit}?", "unit": "cm"}, byte_tokenizer())
     assert text == "Be brief.\n\n" + r"{unit}? in cm, as \boxed{} or {x}"
+
+
+@pytest.mark.parametrize("box", [r"\boxed{answer}", r"\boxed{{answer}}"])
+def test_a_box_in_a_template_does_not_give_the_answer_away(box):
+    form = PromptFormat(chat=False, template="{prompt} Reply as " + box)
+    assert form.render({"prompt": "6*7?", "answer": "42"}, byte_tokenizer()) == "6*7? Reply as " + box
+
+
+@pytest.mark.parametrize("key", ["functionDeclarations", "function_declarations"])
+def test_geminis_tools_are_read_in_both_spellings(key):
+    schema = {"name": "add", "description": "Add."}
+    assert tool_schemas(json.dumps([{key: [schema]}, {key: None, "googleSearch": {}}])) == [schema]
 
 
 def test_a_template_with_no_column_is_refused():

@@ -99,6 +99,10 @@ def test_the_librarys_objects():
     for form in (None, "numpy", "pandas", "arrow"):
         assert read_source(as_source(dataset.with_format(form), "data")) == given
     assert read_source(as_source(dataset.with_transform(lambda _: {"a": [1]}).select([0]), "data")) == [{"a": 1}]
+    features = datasets.Features(grid=datasets.Array2D((1, 2), "float32"))
+    assert read_source(as_source(datasets.Dataset.from_dict({"grid": [[[1, 2]]]}, features), "data")) == [
+        {"grid": [[1, 2]]}
+    ]
     splits = datasets.DatasetDict(easy=dataset, hard=dataset.select([1]))
     sets = with_sources({"eval_data": splits})["eval_data"]
     assert {name: read_source(source) for name, source in sets.items()} == {"easy": given, "hard": given[1:]}

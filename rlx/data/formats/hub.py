@@ -42,7 +42,7 @@ def dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
     """Yield the rows of a `datasets.Dataset`, which by itself widens a float32's 0.1 to 0.10000000149."""
     narrow = {name for name, feature in dataset.features.items() if getattr(feature, "dtype", None) == "float32"}
     for row in dataset if dataset.format["type"] == "custom" else dataset.with_format(None):  # A transform is kept.
-        yield {name: float(str(np.float32(x))) if name in narrow and x else x for name, x in row.items()}
+        yield row | {name: float(str(np.float32(row[name]))) for name in narrow if isinstance(row.get(name), float)}
 
 
 def _builder_and_split(source: str, parts: re.Match[str]) -> tuple[Any, str | None]:

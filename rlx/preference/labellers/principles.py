@@ -1,6 +1,5 @@
 """Written principles, and the questions that put them to a model."""
 
-import os
 import re
 from collections.abc import Collection, Mapping
 
@@ -15,7 +14,7 @@ _JSON = re.compile(r'[\[{][\[{\s]*"')
 def read_principles(file: str) -> list[str]:
     """Read a principle from each line, but for empty lines and those that begin with #."""
     with explaining("--principles", UserError):
-        lines = "".join(text_lines(os.path.expanduser(file))).splitlines()  # noqa: PTH111 (Path would mangle gs://)
+        lines = "".join(text_lines(file)).splitlines()
     principles = [line for line in map(str.strip, lines) if line and not line.startswith("#")]
     if not principles:
         raise UserError(f"--principles {file} has none: write one on each line")
