@@ -18,7 +18,7 @@ from rlx.preference.learned_reward import LearnedReward
 from rlx.preference.refitting import Refit, RefitOptions, RefittingLearner
 from rlx.rewards.built_in import WITH_ARGUMENT
 from rlx.rewards.calling import Caller
-from rlx.rewards.options import CodeOptions, RewardOptions
+from rlx.rewards.options import CallingOptions, RewardOptions
 from rlx.rollout.grading import Grader
 from rlx.rollout.problem import ModelInputs
 from rlx.runs.saved import find_run, open_model, open_run, run_options
@@ -115,23 +115,23 @@ def with_refitting(setup: Setup, inputs: ModelInputs) -> Setup:
         if unused := options.model_dump(exclude_defaults=True):
             raise UserError(f"{flag(next(iter(unused)))} goes with --refit-every")
         return setup
-    code = parse(CodeOptions, values)
-    refit = inputs.shared.once(_build_refit, options, code, values["reward"], learner.step.grader, inputs.task)
+    calling = parse(CallingOptions, values)
+    refit = inputs.shared.once(_build_refit, options, calling, values["reward"], learner.step.grader, inputs.task)
     fields = {field.name: getattr(learner, field.name) for field in dataclasses.fields(learner)}
     return dataclasses.replace(setup, learner=RefittingLearner(**fields, refit=refit), program=(setup.program, refit))
 
 
-def _build_refit(options: RefitOptions, code: CodeOptions, specs: list[Any], grader: Grader, task: Task) -> Refit:
+def _build_refit(options: RefitOptions, calling: CallingOptions, specs: list[Any], grader: Grader, task: Task) -> Refit:
+    if grader.dialogue is not None:
+        raise UserError("--refit-every compares single answers, and this task has an environment")
     given = zip(specs, grader.rewards.functions, strict=True)
     learned = [(spec, function) for spec, function in given if isinstance(function, LearnedReward)]
     if not learned:
         raise UserError("--refit-every needs the run folder of a reward model among the --reward")
-    if grader.dialogue is not None:
-        raise UserError("--refit-every compares single answers, and this task has an environment")
     run, reward = learned[0]
     own = parse(PreferenceOptions, open_run(run).options)
     optimizer = own.build_optimizer(find_optimizer(own.optimizer)).replace(schedule="constant", warmup_steps=0)
     network = dataclasses.replace(reward.network, gradient_checkpointing=own.gradient_checkpointing)
-    labeller = build_labeller(options, task, RewardOptions(**dict(code)))
+    labeller = build_labeller(options, task, RewardOptions(**dict(calling)))
     counts = (options.refit_every, options.refit_pairs, options.refit_updates)
     return Refit(*counts, reward, labeller, Fitter(network, own.microbatches), optimizer, own.prompts_per_step)

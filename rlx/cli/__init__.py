@@ -24,7 +24,7 @@ _COMMANDS = {
     "credit": ("inspect", "show one episode of a run, with each turn's credit"),
     "library": ("inspect", "list the right answers that a ppo-hsc run has kept"),
     "trust": ("models", "allow the Python files that came with someone else's run"),
-    "list": ("models", "name the algorithms, tasks, models and rewards"),
+    "list": ("models", "name the algorithms, tasks, environments, models and rewards"),
 }
 
 
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="rlx",
         usage="rlx COMMAND [options]",
-        description="Reinforcement learning for language models. See `rlx COMMAND --help` for options.",
+        description="Reinforcement learning for language models and control. See `rlx COMMAND --help` for options.",
         epilog="commands:\n" + "\n".join(f"  {name:9}{purpose}" for name, (_, purpose) in _COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

@@ -60,7 +60,7 @@ class Parser(argparse.ArgumentParser):
             if flag(name) in self._option_string_actions:
                 continue
             text = field.description or ""
-            if field.default not in (None, []) and not field.is_required():
+            if not (field.is_required() or field.default is None or repr(field.default) == "[]"):
                 text += f" Default: {scrubbed(field.default, name)}."
             group.add_argument(flag(name), help=text.replace("%", "%%"), **_how_to_read(field.annotation))
 

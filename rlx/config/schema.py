@@ -14,7 +14,7 @@ import pydantic_core
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.fields import FieldInfo
 
-from rlx.errors import UserError, suggestion
+from rlx.errors import UserError, explaining, suggestion
 from rlx.io.console import warn
 from rlx.io.credentials import WITHHELD, holds_credential, is_surely_credential, scrubbed
 
@@ -109,8 +109,10 @@ def keyword_schema(
 
 @functools.lru_cache(maxsize=64)  # A sweep asks for each several times a run, and pydantic is slow to make one.
 def _cached_schema(function: Callable[..., Any], without: tuple[str, ...]) -> type[Options]:
-    has_hints = inspect.isfunction(function) or dataclasses.is_dataclass(function)
-    hints = typing.get_type_hints(function, include_extras=True) if has_hints else {}
+    annotated = function.func if isinstance(function, functools.partial) else function
+    has_hints = inspect.isfunction(annotated) or dataclasses.is_dataclass(annotated)
+    with explaining(f"cannot read the annotations of {function_name(function)}", NameError):
+        hints = typing.get_type_hints(annotated, include_extras=True) if has_hints else {}
     fields: dict[str, Any] = {}
     for name, parameter in inspect.signature(function).parameters.items():
         if name not in without and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):

@@ -118,7 +118,9 @@ def extends(
 
 
 def published_name(recipe: Any, option: str | None = None) -> str | None:
-    """Name the built-in recipe that this is, or that it extends with any `option` left as it was."""
+    """Name the built-in recipe that this is, or that it extends or presets with any `option` left as it was."""
+    if isinstance(recipe, functools.partial):
+        return None if option in recipe.keywords else published_name(recipe.func, option)
     name = next((name for name, known in PUBLISHED.items() if known is recipe), None)
     inherits = hasattr(recipe, "kept") and option in (None, *recipe.kept)
     return name or (published_name(recipe.parent, option) if inherits else None)

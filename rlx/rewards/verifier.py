@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from rlx.config.schema import function_name
 from rlx.rewards.built_in import completion_text
 
 END = -1
@@ -26,7 +27,7 @@ class Verifier:
 
     def __init__(self, check: Callable[[jax.Array, jax.Array], jax.Array]) -> None:
         self.__wrapped__ = check
-        self.__name__ = check.__name__
+        self.__name__ = function_name(check)
         self.over_rows = jax.jit(jax.vmap(check))
 
     def __call__(self, prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:

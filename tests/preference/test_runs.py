@@ -158,7 +158,8 @@ def test_refitting_learns_new_labels_and_asks_for_none_twice(folder, sft, reward
         train(folder, "reinforce", "refitted", **options)
     run = train(folder, "reinforce", "refitted", resume=True, **options)
     assert len(set(asked)) == len(asked) == len((run.path / "refit-labels.jsonl").read_text().splitlines()) > 8
-    unbroken = train(folder, "reinforce", "unbroken", **options)
+    stops.append(len(asked) + 5)
+    unbroken = train(folder, "reinforce", "unbroken", reward_retries=1, **options)
     logged = [rlx.results(each).dropna(subset="reward") for each in (run, unbroken)]
     assert logged[0]["reward"].tolist() == logged[1]["reward"].tolist()
     assert logged[0]["refit/labels"].iloc[-1] == len(asked) / 2
