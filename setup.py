@@ -53,12 +53,14 @@ setup(
         "pandas>=2.2",
         "pyarrow>=18",
         "pydantic>=2.10",
+        "pydantic-core",  # At the version that pydantic pins.
         "PyYAML>=6.0",
         "rapidfuzz>=3.9",
         "referencing>=0.30",
         "rich>=14.0",
         "safetensors>=0.6",
         "scipy>=1.15",
+        "sympy>=1.13",
         "tokenizers>=0.22,<1",  # 1.0 has another interface, and transformers cannot be installed beside it.
         "transformers>=5.27,<6",  # Only for tools' schemas and for parsing calls, which need no PyTorch.
     ],

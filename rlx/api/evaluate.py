@@ -10,7 +10,7 @@ import numpy as np
 from etils import epath
 
 from rlx.api import layers, provenance
-from rlx.api.catalog import task_from, task_schema, task_spec, task_with_rewards_only
+from rlx.api.catalog import call_factory, task_from, task_schema, task_spec, task_with_rewards_only
 from rlx.api.eval_table import write_table
 from rlx.api.policy import Policy
 from rlx.api.prompt_records import run_record
@@ -44,6 +44,7 @@ from rlx.supervised.batches import build_encoder
 from rlx.supervised.evaluation import HeldOut
 from rlx.supervised.examples import read_examples, tokenised
 from rlx.supervised.fitting import Fitter
+from rlx.supervised.objective import Objective
 from rlx.supervised.options import PreferenceOptions
 from rlx.tasks.load import evaluation_sets, problem_keys, row_loader
 from rlx.tasks.task import Task
@@ -169,7 +170,7 @@ def evaluate_pairs(
     values = layers.override({**request.saved} | ({"prompt_column": None} if "data" in given else {}), given)
     options = with_defaults(parse(PreferenceOptions, values), dtype=model.dtype(), microbatches=1, prompts_per_step=1)
     factory = algorithm_factory(values["algorithm"])
-    objective = factory(**dict(parse(keyword_schema(factory, ()), values)))
+    objective = call_factory(factory, parse(keyword_schema(factory, ()), values), Objective)
     if options.data:
         ((_, pairs),) = request.sets(values, lambda at: read_examples(at, options, display), example_keys).values()
         examples = tokenised(pairs, build_encoder(options, model, objective.scores_text), "evaluation", display)

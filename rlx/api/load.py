@@ -21,7 +21,7 @@ def load(
     For a run, `checkpoint` is "last", "best" or a step, and an unfinished run needs it.
     A run of an `rlx.Model(module)` also needs a `module` of the same structure, into which its weights are read.
     `shard_weights` lets each device hold only a part of a language model. By default a large one is sharded.
-    `keywords` are the options of a `FILE.py:NAME`, or a built-in size's `layers`, `width` and `heads`.
+    `keywords` are the options of a `FILE.py:NAME`, or those of a built-in size, such as `layers` and `width`.
     """
     name = os.fspath(model)
     if module is None and not keywords and (run := find_run(name)) and run.is_control:

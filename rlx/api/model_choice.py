@@ -6,9 +6,6 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-
 from rlx.config import user_code
 from rlx.config.code_hash import code_hash
 from rlx.config.schema import Options, Values, flag, parse, parse_one, plain_values, require_known, schema_with_only
@@ -22,7 +19,7 @@ from rlx.models.source import ModelSource, find_model
 from rlx.runs.checkpoints import Checkpoints
 from rlx.runs.folder import MODEL, RunFolder
 from rlx.runs.saved import find_run, open_model, open_run
-from rlx.training.method import Setup, Shared
+from rlx.training.method import Setup, Shared, tree_hash
 from rlx.training.options import ModelOptions, is_model
 
 WEIGHTS = "model that was passed"  # How summary.json names the hash of a Model's weights.
@@ -149,7 +146,4 @@ def _source(model: Any, step: int | None) -> ModelSource:
 
 
 def _weights_hash(model: Any, shared: Shared) -> str:
-    digest = hashlib.sha256()
-    for leaf in jax.tree.leaves(shared.once(_source, model, None).params(0)):
-        digest.update(np.ascontiguousarray(leaf).data)
-    return digest.hexdigest()
+    return tree_hash(shared.once(_source, model, None).params(0))

@@ -33,10 +33,10 @@ from rlx.data.held_out import Past
 from rlx.errors import UserError
 from rlx.io.console import Display
 from rlx.models.source import ModelSource
-from rlx.online.build import ONLINE, build_online
+from rlx.online.build import build_online
 from rlx.online.curriculum import find_curriculum
 from rlx.online.learner import OnlineLearner
-from rlx.online.options import OnlineOptions
+from rlx.online.options import OnlineOptions, online_defaults
 from rlx.online.recipe import Recipe
 from rlx.preference.comparing import Comparing
 from rlx.preference.refitting import RefitOptions
@@ -68,7 +68,7 @@ METHODS = (
     CONTROL,
     SUPERVISED._replace(base=Comparing, options=PreferenceOptions),
     SUPERVISED,
-    ONLINE._replace(options=TrainOptions, build=_build_online),
+    Method(Recipe, TrainOptions, online_defaults, _build_online),
 )
 
 

@@ -92,7 +92,9 @@ class Sampler:
         self, encode: Callable[[np.ndarray], Prompts], count: int, width: int, size: int, seed: int, start: int = 0
     ) -> Iterator[tuple[Prompts, Completions]]:
         """Yield the prompts from `start` to `count`, which `encode` gives by index, with their completions."""
-        generation, rows = self.generation, self._batch_size(count, width, size)
+        generation, limit = self.generation, self.generation.decoding.max_new_tokens
+        cache_bytes = generation.model.architecture.cache_bytes(width, limit, size)
+        rows = prompts_per_batch(count, size, cache_bytes, devices.count())
         draw = _compile_generate(Network(generation.model.architecture, generation.dtype))
         decoding = generation.decoding.replace(group_size=size)
         for first in range(start - start % rows, count, rows):
@@ -105,13 +107,6 @@ class Sampler:
             wanted = slice(max(start - first, 0), len(prompts.tokens))
             yield jax.tree.map(operator.itemgetter(wanted), (prompts, completions))
 
-    def _batch_size(self, count: int, width: int, size: int) -> int:
-        """Count the prompts of a batch, where the batches are as few as fit, and about equal."""
-        architecture, limit = self.generation.model.architecture, self.generation.decoding.max_new_tokens
-        cache_bytes = architecture.cache_bytes(width, limit, size)
-        fit = devices.count() * max(1, min(devices.activation_budget() // (2 * cache_bytes), _MAX_ROWS // size))
-        return math.ceil(count / math.ceil(count / fit))
-
     def _decoded(self, prompts: Prompts, completions: Completions, seed: int) -> Drawn:
         tokens, mask, logprobs, entropies, truncated, prompts = jax.tree.map(_read_only, (*completions[:5], prompts))
         generation, (count, size, limit) = self.generation, tokens.shape
@@ -119,6 +114,12 @@ class Sampler:
         flat = [generation.stopping.trim(text) for text in generation.model.tokenizer.decode(ids)]
         texts = [flat[group * size : (group + 1) * size] for group in range(count)]
         return Drawn(texts, tokens, mask, logprobs, entropies, truncated, prompts, seed, generation)
+
+
+def prompts_per_batch(count: int, group_size: int, cache_bytes: int, device_count: int) -> int:
+    """Share `count` prompts about equally among the fewest batches that fit. `cache_bytes` is one group's KV cache."""
+    fit = device_count * max(1, min(devices.activation_budget() // (2 * cache_bytes), _MAX_ROWS // group_size))
+    return math.ceil(count / math.ceil(count / fit))
 
 
 @functools.lru_cache(maxsize=16)

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from rlx.errors import Interrupted, RunFailed, UserError
-from rlx.runs.folder import strict_json
+from rlx.runs.folder import as_lines
 
 NUMBER = "rlx_id"
 
@@ -133,8 +133,7 @@ def _progress_path(path: Path) -> Path:
 
 def _line(row: Mapping[str, Any]) -> bytes:
     """Encode a row as a line. A column that JSON has no form for, such as a date, becomes text."""
-    plain = json.dumps(row, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
-    return f"{strict_json(json.loads(plain))}\n".encode()
+    return as_lines([dict(row)]).encode()
 
 
 def _read(file: IO[bytes]) -> list[dict[str, Any]]:

@@ -16,7 +16,7 @@ from rlx.models.source import ModelSource
 from rlx.online.advice import build_advice
 from rlx.online.curriculum import Curriculum, PromptHistory, Tally, choose_prompts
 from rlx.online.learner import OnlineLearner
-from rlx.online.options import RATES, OnlineOptions, check_online_options, online_defaults
+from rlx.online.options import RATES, OnlineOptions, check_online_options
 from rlx.online.part_checks import check_shapes
 from rlx.online.preview import preview_problem
 from rlx.online.recipe import Recipe
@@ -29,7 +29,7 @@ from rlx.rollout.problem import ModelInputs, build_problem
 from rlx.supervised.demonstrations import build_demonstrations
 from rlx.supervised.warm_start import build_warm_start, first_weights
 from rlx.training.memory import BatchShape, microbatches_to_fit, training_needs, working_bytes
-from rlx.training.method import Method, Setup, tree_layout
+from rlx.training.method import Setup, tree_layout
 from rlx.training.options import with_batch_defaults, with_model_defaults, with_sharding
 
 
@@ -37,8 +37,8 @@ def build_online(
     options: OnlineOptions,
     recipe: Recipe,
     inputs: ModelInputs,
-    teacher: ModelSource | None = None,
-    curriculum: Curriculum | None = None,
+    teacher: ModelSource | None,
+    curriculum: Curriculum | None,
 ) -> Setup:
     model, shared = inputs.model, inputs.shared
     options = with_model_defaults(options, model, RATES)
@@ -130,6 +130,3 @@ def _memory_needs(options: OnlineOptions, shape: BatchShape, learner: OnlineLear
     ahead = 2 * (copy + in_training // halved) if options.staleness else 0
     old = copy if "vocabulary" in learner.settings[0].recipe.needs else 0
     return needs._replace(weights=needs.weights + ahead + old)
-
-
-ONLINE = Method(Recipe, OnlineOptions, online_defaults, build_online)

@@ -166,7 +166,7 @@ def final_mean(runs: Sequence[Entry], metric: str) -> tuple[int, statistics.Inte
 
 
 def start_mean(runs: Sequence[Entry], metric: str) -> float:
-    """Average a held-out metric before the first step. A fork began with trained weights, so it has no such value."""
+    """Average a held-out metric before any RL. A fork that was first evaluated later has no such value."""
     starts = [run.summary.get("start") or {} for run in runs if not run.summary.get("start_step")]
     values = np.array([start.get(metric.removeprefix(HELD_OUT)) for start in starts], float)
     return float(values[np.isfinite(values)].mean()) if np.isfinite(values).any() else np.nan

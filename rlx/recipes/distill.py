@@ -10,6 +10,7 @@ from rlx.online.parts import Estimate, Estimator, Models
 from rlx.online.recipe import Recipe
 from rlx.recipes.declare import ClipHigh, ClipLow, published
 from rlx.recipes.parts import Clipped, GroupZScore
+from rlx.rewards.options import COMPOSING
 from rlx.rollout.rollout import Rollout, masked_mean
 
 
@@ -50,5 +51,5 @@ class TeacherGap(Estimator):
         return Estimate(self.reward_coef * earned - kl, metrics={"teacher_kl": masked_mean(kl, rollout.mask)})
 
     def option_warnings(self, run: ResolvedRun) -> Iterable[str]:
-        unused = ("reward_weights", "condition", "gate", "gate_cap") if self.rewarded is None else ()
+        unused = COMPOSING if self.rewarded is None else ()
         return run.idle_warnings("to training unless --reward-coef is above 0", *unused)

@@ -10,6 +10,7 @@ from rlx.online.parts import Estimate, Models
 from rlx.online.recipe import Recipe
 from rlx.recipes.declare import ClipHigh, ClipLow, Ddof, KLCoef, published
 from rlx.recipes.parts import Clipped, GroupZScore, KLPenalty, WithinGroups, reward_to_go
+from rlx.rewards.options import COMPOSING
 from rlx.rollout.rollout import Rollout
 
 _ALWAYS_RESET = Idle(
@@ -61,4 +62,4 @@ class StepZScore(WithinGroups):
 
     def option_warnings(self, run: ResolvedRun) -> Iterable[str]:
         reason = "to training unless --supervision is outcome"
-        return run.idle_warnings(reason, "reward_weights", "condition", "gate", "gate_cap")
+        return run.idle_warnings(reason, *COMPOSING)

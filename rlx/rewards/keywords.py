@@ -45,7 +45,7 @@ class TrainerState:
     global_step: int = 0  # The training steps taken so far, which is 0 outside training.
     max_steps: int = 1  # The steps of the whole run, which is 1 outside training.
     refitted: Any = None  # The weights and offset of a reward model that this run has refitted.
-    is_world_process_zero = True  # No other process calls rewards.
+    is_world_process_zero = True  # TRL's rewards ask this before they log. No other process calls rewards.
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"rlx's trainer_state has global_step and max_steps, and no {name}")

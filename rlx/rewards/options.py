@@ -13,6 +13,9 @@ _FOLLOWS_REWARD = Follows("reward")
 _Reward = Annotated[Any, BeforeValidator(path_as_text)]
 
 
+COMPOSING = ("reward_weights", "condition", "gate", "gate_cap")  # The options that make one reward of several.
+
+
 class CodeOptions(Options):
     run_code: Annotated[bool, _FOLLOWS_REWARD, MAY_CHANGE] = False
     """Let the reward passes_tests or the tool python run the model's programs, in a sandbox that needs bubblewrap."""

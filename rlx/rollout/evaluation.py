@@ -13,6 +13,7 @@ from rlx.data.prompts import PromptSet
 from rlx.data.rows import Row, prompt_key
 from rlx.generation.decoding import Decoding
 from rlx.generation.engine import generate
+from rlx.generation.sampler import prompts_per_batch
 from rlx.models.base import Prompts
 from rlx.models.network import Network, Params
 from rlx.parallel import devices
@@ -26,7 +27,6 @@ from rlx.runs.record import Evaluation
 from rlx.tasks.environment import Episode
 from rlx.training.learner import Report
 
-_MAX_ROWS = 1024
 _EVALUATION_STREAM = 2**31 - 1  # Training folds its step number into the same seed.
 
 
@@ -49,9 +49,8 @@ class Evaluator:
         self._results = Results(grader.rewards, grader.diversity, samples, has_turns, best_of, has_tools, lists_all)
         self.names = self._results.names
         cache_bytes = network.architecture.cache_bytes(prompts.longest, new_tokens, samples + 1)
-        fit = max(1, min(devices.activation_budget() // (2 * cache_bytes), _MAX_ROWS // (samples + 1)))
-        batches = -(-len(prompts) // fit)
-        self._batch_size = -(-len(prompts) // batches)
+        # In a sweep, one device may have all of a member's rows.
+        self._batch_size = prompts_per_batch(len(prompts), samples + 1, cache_bytes, device_count=1)
         self.cache_bytes = self._batch_size * cache_bytes
         self._draw = devices.compile_step(self._draw_batch, donate=5)
 

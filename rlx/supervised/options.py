@@ -23,7 +23,7 @@ class FitOptions(ModelOptions, SourceOptions):
     held_out_share: Annotated[Annotated[float, Field(gt=0, lt=1)] | None, Follows("task")] = None
     """Without --eval-data, the share of the data's prompts to hold out. Default: a tenth, of which 256 are scored."""
     eval_prompts: Size | None = None
-    """The most held-out prompts to score. Default: all."""
+    """The most held-out prompts to score. Default: all, or 256 of those that are split from --data."""
     steps: Annotated[Count, MAY_CHANGE] = DERIVED
     """The number of updates. Default: a pass for a pretrained model, else 300, or for sft the task's warm start."""
     epochs: PositiveFloat | None = None

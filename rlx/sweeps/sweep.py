@@ -20,6 +20,7 @@ from rlx.io.console import Display, plain_console, printable
 from rlx.io.credentials import holds_credential
 from rlx.online.learner import OnlineLearner
 from rlx.parallel import devices, hosts
+from rlx.rewards.options import COMPOSING
 from rlx.rollout.results import own_result
 from rlx.runs.folder import CURVES, RunFolder
 from rlx.runs.record import LOWER_IS_BETTER, NOTHING_SCORED
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
     import pandas
 
 _FRESH_SEEDS = 100_000  # Past the first seed, and so past any that the sweep can have used.
-_TOTAL_REWARD_OPTIONS = ("reward", "reward_weights", "condition", "gate", "gate_cap")
+_TOTAL_REWARD_OPTIONS = ("reward", *COMPOSING)
 
 
 @dataclasses.dataclass(frozen=True)

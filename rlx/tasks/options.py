@@ -19,7 +19,7 @@ class ToolOptions(Options):
     tool_timeout: Annotated[PositiveFloat | None, Follows("task"), MAY_CHANGE] = None
     """The seconds that the calls of one turn may take. The result of a late call is an error. Default: 30."""
     concurrent_tools: Annotated[bool | None, Follows("task"), MAY_CHANGE] = None
-    """Make a batch's calls at once, in threads. Otherwise they run in turn, with no time limit. Default: at once."""
+    """Make a batch's calls at once, in threads, as by default. In turn, only async calls have a time limit."""
 
 
 class TaskOptions(ToolOptions, CodeOptions, DataOptions):

@@ -48,7 +48,7 @@ class Tools:
             exists, is a reward. Every other public method is a tool. With a dict of factories, a row's `environment`
             column names its own.
         timeout: The seconds that the calls of one turn may take.
-        is_concurrent: False makes the calls one after another in the main thread, where they have no time limit.
+        is_concurrent: False makes the calls one after another in the main thread, where only async ones time out.
     """
 
     functions: Sequence[Callable[..., Any]] = ()

@@ -1,6 +1,7 @@
 """What a family of algorithms gives the API: its options, their defaults, and a function that builds a run."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable, Hashable, Iterable
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
@@ -107,3 +108,11 @@ def tree_layout(settings: Any) -> Hashable:
     """Describe a tree's structure and shapes. One compiled program can take all trees for which this is equal."""
     leaves, structure = jax.tree.flatten(settings)
     return structure, tuple((np.shape(leaf), np.asarray(leaf).dtype) for leaf in leaves)
+
+
+def tree_hash(tree: Any) -> str:
+    """Hash the bytes of a tree's arrays."""
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(tree):
+        digest.update(np.ascontiguousarray(leaf).data)
+    return digest.hexdigest()

@@ -93,7 +93,7 @@ def test_evaluation_scores_every_row_once_whatever_the_batches(tmp_path, monkeyp
     options = {"data": data, "reward": told, "samples": 1, "max_new_tokens": 2, "dtype": "float32"}
     model = rlx.load(LLAMA)
     whole = model.evaluate(**options)
-    monkeypatch.setattr("rlx.rollout.evaluation._MAX_ROWS", 8)  # Four prompts a batch.
+    monkeypatch.setattr("rlx.generation.sampler._MAX_ROWS", 8)  # Four prompts a batch.
     assert model.evaluate(**options) == whole
     assert (whole["n"], whole["pass@1"], whole["pass@1_stderr"]) == pytest.approx((5, 0.2, 0.2))
     assert drawn[:10] == drawn[10:]

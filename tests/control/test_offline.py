@@ -195,7 +195,7 @@ def second_round(dagger):
         ("recap", {"watched_episodes": 33}, "more than --round-episodes"),
         ("awac", {"replay_transitions": 5}, "--replay-transitions must hold --envs x --rollout-steps"),
         ("naive-q", {"env": "point"}, "needs discrete actions"),
-        ("iql", {"data": Path("any.npz"), "random_share": 0.5}, "choose either"),
+        ("iql", {"data": Path("any.npz"), "random_share": 0.5}, "--random-share has no effect with --data"),
     ],
 )
 def test_options_that_do_not_fit_are_named(algorithm, options, message, tmp_path):

@@ -18,7 +18,6 @@ from rlx.control.offline.experts import best_linear_policy, check_expert, find_e
 from rlx.control.offline.files import read_transitions
 from rlx.control.updates import Update, adam, gradient_step, repeat_updates
 from rlx.control.world import Transition, World
-from rlx.errors import UserError
 
 BatchLoss = Callable[..., jax.Array]
 
@@ -92,8 +91,8 @@ class Offline(Fitted):
 
     def check(self, world: World) -> None:
         check_expert(world)
-        if self.data and (self.data_episodes, self.random_share) != (Offline.data_episodes, Offline.random_share):
-            raise UserError("--data-episodes and --random-share make a data set, and --data gives one: choose either")
+        if self.data:
+            self.refuse_changes(["data_episodes", "random_share"], "with --data")
 
     def read_data(self, world: World) -> GivenData | None:
         return read_transitions(self.data, world) if self.data else None

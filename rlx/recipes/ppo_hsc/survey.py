@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +15,7 @@ from rlx.parallel.overlap import Underway
 from rlx.parallel.shards import plain_weights
 from rlx.supervised.learner import Frozen
 from rlx.training.learner import Report
+from rlx.training.method import tree_hash
 
 _STREAM = 2**31 - 2  # In place of a run's seed.
 
@@ -36,7 +36,7 @@ def fill_libraries(survey: Survey, learner: OnlineLearner, frozen: Frozen, state
         weights = jax.tree.leaves_with_path(plain_weights((own_state.params, own_frozen.get("base"))))
         model = [x for path, x in weights if path[-1].key != "lora_a"]
         how = (settings.decoding, settings.recipe.advantages, learner.prompts_per_step)
-        key = _digest((model, how)), jax.tree.structure(how)
+        key = tree_hash((model, how)), jax.tree.structure(how)
         if key not in cache:
             alone = (frozen, state)
             if len(learner.seeds) > 1:
@@ -64,10 +64,3 @@ def _fill(survey: Survey, learner: OnlineLearner, frozen: Frozen, state: State, 
 
 def _observe(step: Step, estimator: Any, frozen: Frozen, state: State, pool: Pool) -> Any:
     return estimator.observe(pool.rollout, state.estimator, step.over(frozen).models(frozen.get("reference"), state))
-
-
-def _digest(tree: Any) -> bytes:
-    digest = hashlib.sha256()
-    for leaf in jax.tree.leaves(tree):
-        digest.update(np.ascontiguousarray(leaf).data)
-    return digest.digest()

@@ -134,10 +134,14 @@ class _Child:
         self._process.wait()
 
 
+def count_cores() -> int:
+    """Count the cores that this process may use, which in a cluster's job are fewer than the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def _supervise(sources: list[str], limits: Limits) -> list[Outcome] | None:
     """Run every source and return the outcomes, or None if rlx has stopped waiting."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    waiting, outcomes = list(enumerate(sources)), {}
+    cores, waiting, outcomes = count_cores(), list(enumerate(sources)), {}
     running: dict[int, _Child] = {}
     try:
         while waiting or running:

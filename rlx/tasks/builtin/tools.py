@@ -2,7 +2,6 @@
 
 import ast
 import operator
-import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -54,7 +53,7 @@ def _evaluate(node: ast.expr) -> Any:
 
 def python_tool(limits: runner.Limits) -> Callable[[str], str]:
     """Make the tool that runs programs under these limits, as many at once as there are cores."""
-    cores = threading.Semaphore(os.cpu_count() or 1)
+    cores = threading.Semaphore(runner.count_cores())
 
     def python(code: str) -> str:
         """Run a Python program, and return what it prints.
