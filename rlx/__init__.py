@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from rlx.errors import RunFailed, UserError
-from rlx.parallel import allocator, xla_flags
+from rlx.parallel import xla_flags
 
 if TYPE_CHECKING:
     from rlx import control, kernels, recipes, rewards, statistics
@@ -34,7 +34,6 @@ if TYPE_CHECKING:
     from rlx.viewer.view import view as view
 
 xla_flags.avoid_faulty_fusion()
-allocator.keep_freed_memory()
 
 # Imported on first use, so that `rlx --help` does not wait for JAX.
 _HOMES = {
