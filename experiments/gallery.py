@@ -16,10 +16,6 @@ from rlx import UserError
 PAGE = catalog.COMMITTED.with_suffix(".md")
 
 _INDEX = re.compile(r"^\| figure \|.*\n(\|.*\n)*", re.MULTILINE)
-_ONLY_SUMMARIES = (
-    "Only the means and intervals of this run were stored, and not each seed's values. The commit is the one that "
-    "added them. The figure's code has changed since, and this page describes the run as it was."
-)
 
 
 def results(folder: Path) -> list[record.Record]:
@@ -46,10 +42,7 @@ def differences(folder: Path) -> Iterator[str]:
             continue
         if record.UNCOMMITTED in result["commits"]:
             yield f"{name}: it was made with {record.UNCOMMITTED}"
-        if result["values"] == record.SUMMARIES:
-            again = record.judged_from_summaries(result)
-        else:
-            again = record.derived(name, result["size"], record.read_values(folder / f"{name}.csv"))
+        again = record.derived(name, result["size"], record.read_values(folder / f"{name}.csv"))
         yield from _compare(name, {key: result.get(key) for key in again}, json.loads(json.dumps(again)))
     if PAGE.read_text(encoding="utf-8") != page(folder):
         yield f"the table in {PAGE.name} is out of date: run python -m experiments.gallery"
@@ -70,7 +63,7 @@ def page(folder: Path) -> str:
     rows = []
     for result in results(folder):
         check = min(result["checks"].values(), key=lambda check: check["verdict"] != result["verdict"])
-        link = f"[{result['name']}](#{result['name']})" + " †" * (result["values"] == record.SUMMARIES)
+        link = f"[{result['name']}](#{result['name']})"
         effect = f"{check['quantity']}: **{record.value_in_words(check)}**"
         rows.append((link, result["claim"], effect, record.interval_in_words(check), result["verdict"]))
     index = table(("figure", "claim", "effect", "95% interval", "verdict"), rows)
@@ -93,11 +86,10 @@ def _section(result: record.Record) -> str:
         textwrap.fill(f"**Claim** ({result['source']}): {result['claim']}", 120, break_on_hyphens=False),
         f"**Verdict: {result['verdict']}.**",
         f"![{title}](figures/{name}.png)",
-        result.get("caption", caption),
+        caption,
         *(f"Unequal by design, in `{what}`: {reason}" for what, reason in result["unequal"].items()),
         table(("precondition", "needs", "measured", "outcome"), conditions) if conditions else "",
         table(("check", "the claim needs", "measured", "verdict"), checks),
-        _ONLY_SUMMARIES * (result["values"] == record.SUMMARIES),
         f"{_cost(result)}\n[Code](../experiments/{catalog.files()[name].name}), [values](figures/{name}.csv), "
         f"[setting and result](figures/{name}.json).",
     ]
@@ -134,9 +126,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         found = list(differences(catalog.COMMITTED))
     except UserError as error:
         parser.exit(2, f"experiments: error: {error}\n")
-    stored = [result["values"] for result in results(catalog.COMMITTED)]
-    counts = f"{stored.count(record.PER_SEED)} from their values and {stored.count(record.SUMMARIES)} from summaries"
-    print("\n".join(found) or f"every verdict follows: {counts}")
+    print("\n".join(found) or f"all {len(results(catalog.COMMITTED))} verdicts follow from their values")
     return 1 if found else 0
 
 

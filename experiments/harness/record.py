@@ -15,8 +15,6 @@ from experiments.harness.verdicts import NOT_TESTED, Criterion, Precondition, ov
 Record = dict[str, Any]
 
 PICTURES = ("png", "pdf", "svg")
-# What NAME.csv holds. A record of summaries keeps its own caption and criteria, since its figure has changed.
-PER_SEED, SUMMARIES = "per seed", "summaries"
 UNCOMMITTED = "uncommitted code"
 
 
@@ -30,7 +28,7 @@ def derived(name: str, size: str, values: Any) -> Record:
     """Return all that follows from a figure's file and its values."""
     figure = catalog.load(name)
     declared = {"name": name, "size": size, "claim": figure.CLAIM, "source": figure.SOURCE}
-    declared |= {"setting": figure.SETTINGS[size], "unequal": getattr(figure, "UNEQUAL", {}), "values": PER_SEED}
+    declared |= {"setting": figure.SETTINGS[size], "unequal": getattr(figure, "UNEQUAL", {})}
     result = declared | judged(figure.PRECONDITIONS, figure.CRITERIA, values)
     if size == "quick":  # It is too small to judge.
         for judgement in (result, *result["checks"].values()):
@@ -55,21 +53,6 @@ def measured_preconditions(preconditions: Mapping[str, Precondition], values: An
         name: {**_bounds(rule), "value": _number(found[name]), "met": rule.is_met(found[name])}
         for name, rule in preconditions.items()
     }
-
-
-def judged_from_summaries(record: Record) -> Record:
-    """Judge again by the record's own bounds and intervals, which is all that can be done without the seeds' values."""
-
-    def rule(stored: Record, measured: Any) -> Record:
-        bounds = {side: stored[side] for side in ("above", "below") if stored[side] is not None}
-        return {"quantity": stored["quantity"], "measure": lambda _: measured, **bounds}
-
-    preconditions = {name: Precondition(**rule(x, _float(x["value"]))) for name, x in record["preconditions"].items()}
-    criteria = {
-        name: Criterion(**rule(x, [*map(_float, (x["value"], *x["interval"]))]), kind=x["kind"])
-        for name, x in record["checks"].items()
-    }
-    return judged(preconditions, criteria, None)
 
 
 def commit() -> str:
@@ -134,7 +117,3 @@ def _bounds(rule: Precondition | Criterion) -> Record:
 def _number(value: SupportsFloat) -> float | None:
     """Strict JSON has neither NaN nor infinity."""
     return float(value) if math.isfinite(value) else None
-
-
-def _float(number: float | None) -> float:
-    return math.nan if number is None else number

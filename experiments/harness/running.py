@@ -43,8 +43,6 @@ def redraw(name: str, out: Path) -> None:
     if not (stored := out / f"{name}.json").is_file():
         raise UserError(f"{out} holds no result of this figure to draw")
     result = json.loads(stored.read_bytes())
-    if result["values"] != record.PER_SEED:
-        raise UserError(f"{out} holds only summaries of this figure: make it again, without --redraw")
     values = record.read_values(out / f"{name}.csv")
     drawing.write_pictures(catalog.load(name), values, out / name, result["size"] == "quick")
 

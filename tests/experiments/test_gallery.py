@@ -66,18 +66,6 @@ def test_the_check_finds_a_difference(toy_gallery, capsys, change, message):
     assert message in capsys.readouterr().out
 
 
-def test_a_record_of_summaries_is_judged_by_its_intervals_and_says_so(toy_gallery, capsys):
-    change_record(lambda x: x.update(values=record.SUMMARIES, caption="As it was."))
-    Path("out/toy.csv").write_text("means\n")
-    assert gallery.main([]) == gallery.main(["--check"]) == 0
-    assert "(#toy) † |" in gallery.PAGE.read_text()
-    assert all(text in gallery.sections(Path("out")) for text in ("As it was.", "not each seed's values"))
-    assert main(["toy", "--redraw", "--out", "out"]) == 2
-    change_record(lambda x: x["preconditions"]["acted"].update(value=None))
-    assert gallery.main(["--check"]) == 1
-    assert "'not tested' follows" in capsys.readouterr().out
-
-
 def test_a_quick_result_is_refused(add_figure):
     add_figure()
     main(["toy", "--quick", "--out", "out"])
