@@ -58,7 +58,7 @@ def files_hash(model: Any, step: int | None) -> str | None:
         return None
     if step is not None:
         return Checkpoints(RunFolder(model)).identity(step)
-    folder, digest = Path(model), hashlib.sha256()
+    folder, digest = Path(model).expanduser(), hashlib.sha256()
     weights = sorted(folder.glob("*.safetensors"))
     for path in filter(Path.is_file, (*weights, *(folder / name for name in TEXT_FILES))):
         with path.open("rb") as file:

@@ -109,9 +109,10 @@ def keyword_schema(
 
 @functools.lru_cache(maxsize=64)  # A sweep asks for each several times a run, and pydantic is slow to make one.
 def _cached_schema(function: Callable[..., Any], without: tuple[str, ...]) -> type[Options]:
-    annotated = function.func if isinstance(function, functools.partial) else function
+    annotated, hints = function.func if isinstance(function, functools.partial) else function, {}
     has_hints = inspect.isfunction(annotated) or dataclasses.is_dataclass(annotated)
-    with explaining(f"cannot read the annotations of {function_name(function)}", NameError):
+    refusing = explaining(f"cannot read the annotations of {function_name(function)}", NameError)
+    with refusing if annotated is function else contextlib.suppress(NameError):  # A bound object's type may be unknown.
         hints = typing.get_type_hints(annotated, include_extras=True) if has_hints else {}
     fields: dict[str, Any] = {}
     for name, parameter in inspect.signature(function).parameters.items():

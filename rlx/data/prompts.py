@@ -20,7 +20,7 @@ from rlx.models.tokenizer import BREAK, Tokenizer, utf8
 
 SMALLEST_BUCKET = 16  # Tokens.
 # In `\boxed{answer}` the word shows the model a format. To fill it in would give the answer away.
-_FIELD = re.compile(r"(?<!\\boxed)(?<!\\boxed\{)\{([^{}]+)\}")
+_FIELD = re.compile(r"(?<!\\boxed)(?<!\\boxed\{)(?<!\\boxed\{\\text)\{([^{}]+)\}")
 
 
 @dataclasses.dataclass(frozen=True)

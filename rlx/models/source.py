@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -53,13 +54,13 @@ class ModelSource:
 def find_model(name: str) -> ModelSource:
     if name in SIZES:
         return ModelSource(SIZES[name], byte_tokenizer(), None)
-    is_local = Path(name).is_dir()
+    is_local = (local := Path(os.path.expanduser(name))).is_dir()  # noqa: PTH111 (pathlib raises on an unknown user)
     if not is_local and (name.count("/") != 1 or name.startswith((".", "/", "~")) or Path(name).parent.is_dir()):
         raise UserError(
             f"no model {name!r}{suggestion(name, SIZES)}: give a built-in size ({', '.join(SIZES)}), "
             "an existing folder, or a Hugging Face id such as distilbert/distilgpt2"
         )
-    folder = Path(name) if is_local else files.download_from_hub(name, files.TEXT_FILES)
+    folder = local if is_local else files.download_from_hub(name, files.TEXT_FILES)
     if (folder / files.ADAPTER_CONFIG).exists():
         raise UserError(
             f"{name} is a PEFT adapter, not a whole model: give the run that it came from, "

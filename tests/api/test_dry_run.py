@@ -93,7 +93,9 @@ def test_a_file_that_rlx_wrote_is_data(tmp_path):
 
 def test_a_path_may_begin_in_the_home_folder(data, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert main(["train", "grpo", "--data=~/sums.csv", "--eval-data=~/held.csv", "--dry-run"]) == 0
+    Path("llama").symlink_to(CHAT_MODEL)
+    paths = ["--data=~/sums.csv", "--eval-data=~/held.csv", "--model=~/llama"]
+    assert main(["train", "grpo", *paths, "--max-new-tokens", "8", "--dry-run"]) == 0
     assert provenance.absolute("~/sums.csv") == str((tmp_path / "sums.csv").resolve())
     assert RunFolder("~/run").path == RunFolder(tmp_path / "run").path
 

@@ -34,6 +34,7 @@ def test_an_annotation_that_is_not_imported_is_named():
 
     with pytest.raises(rlx.UserError, match=r"annotations of mine.*NotImported"):
         keyword_schema(mine, ())
+    assert parse(keyword_schema(functools.partial(mine, kl=0.2), ()), {}).kl == 0.2
 
 
 def test_an_array_may_be_a_default(tmp_path, capsys):

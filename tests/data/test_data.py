@@ -127,7 +127,7 @@ def test_a_template_fills_columns_and_leaves_other_braces():
     assert text == "Be brief.\n\n" + r"{unit}? in cm, as \boxed{} or {x}"
 
 
-@pytest.mark.parametrize("box", [r"\boxed{answer}", r"\boxed{{answer}}"])
+@pytest.mark.parametrize("box", [r"\boxed{answer}", r"\boxed{{answer}}", r"\boxed{\text{answer}}"])
 def test_a_box_in_a_template_does_not_give_the_answer_away(box):
     form = PromptFormat(chat=False, template="{prompt} Reply as " + box)
     assert form.render({"prompt": "6*7?", "answer": "42"}, byte_tokenizer()) == "6*7? Reply as " + box
