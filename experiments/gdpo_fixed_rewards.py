@@ -21,7 +21,7 @@ from experiments.harness.verdicts import Criterion, Precondition
 
 CLAIM = "With the same two rewards, GDPO gets more answers right than GRPO, and goes over the length no more often."
 SOURCE = "GDPO, arXiv:2601.05242, its experiment on maths with a length reward"
-SHORT, _LATE = "rewards/within_length/mean", last_third
+SHORT = "rewards/within_length/mean"
 PRECONDITIONS = {
     "both": Precondition(
         "share of GRPO's logged groups in which both rewards vary", average("both_vary", arm="GRPO"), above=0.1
@@ -31,11 +31,11 @@ PRECONDITIONS = {
 }
 CRITERIA = {
     "right": Criterion(
-        "test pass@1, under GDPO less under GRPO", gap("pass@1", "GDPO", "GRPO", step=_LATE), above=0, matters=0.03
+        "test pass@1, under GDPO less under GRPO", gap("pass@1", "GDPO", "GRPO", step=last_third), above=0, matters=0.03
     ),
     "short": Criterion(
         "share of test answers within the length, under GDPO less under GRPO",
-        gap(SHORT, "GDPO", "GRPO", step=_LATE),
+        gap(SHORT, "GDPO", "GRPO", step=last_third),
         above=-0.02,
     ),
 }

@@ -40,16 +40,16 @@ ARMS: dict[str, dict[str, Any]] = {
     "PPO-HSC": {"algorithm": "ppo-hsc"},
 }
 UNEQUAL = {"PPO+KL:kl": "a stronger KL term is this arm's guard."}
-DISTINCT, _LATE = "diversity/distinct", last_third
+DISTINCT = "diversity/distinct"
 
 
 def kept_by_ppo(values: pd.DataFrame) -> float:
     curves = select(values, arm="PPO").pivot_table(DISTINCT, "step", "set", dropna=False)
-    return (curves[_LATE(curves.index.to_series())].mean() / curves.max()).max()
+    return (curves[last_third(curves.index.to_series())].mean() / curves.max()).max()
 
 
 def worst_gap(column: str, other: str) -> Measure:
-    return lambda values: min(gap(column, "PPO-HSC", other, step=_LATE)(rows) for _, rows in values.groupby("set"))
+    return lambda values: min(gap(column, "PPO-HSC", other, step=last_third)(rows) for _, rows in values.groupby("set"))
 
 
 PRECONDITIONS = {

@@ -28,7 +28,7 @@ ARMS: dict[str, dict[str, Any]] = {
     "GRPO": {"algorithm": "grpo", "kl_coef": 0},
     "DPPO": {"algorithm": "dppo"},
 }
-DRIFT, _LATE = "train/sampling/kl", last_third
+DRIFT = "train/sampling/kl"
 PRECONDITIONS = {
     "drift": Precondition(
         "RLOO's KL from its sampler at the most staleness, in nats a token",
@@ -40,7 +40,7 @@ PRECONDITIONS = {
 CRITERIA = {
     "harm": Criterion(
         "RLOO's test pass@1, with fresh rollouts less at the most staleness",
-        gap("pass@1", {"staleness": first}, {"staleness": last}, arm="RLOO", step=_LATE),
+        gap("pass@1", {"staleness": first}, {"staleness": last}, arm="RLOO", step=last_third),
         above=0,
         matters=0.05,
     )
@@ -48,7 +48,7 @@ CRITERIA = {
 CRITERIA |= {
     name: Criterion(
         f"test pass@1 at the most staleness, under {name} less under RLOO",
-        gap("pass@1", name, "RLOO", staleness=last, step=_LATE),
+        gap("pass@1", name, "RLOO", staleness=last, step=last_third),
         above=0,
         matters=0.05,
     )
@@ -70,7 +70,7 @@ def measure(trial: Trial, base: dict[str, Any], names: list[str], lags: list[flo
 
 def draw(figure: Figure, values: pd.DataFrame) -> None:
     values, (ends, curves) = with_rates(values), figure.subplots(1, 2, sharey=True)
-    draw_lines(ends, select(values, step=_LATE), "staleness", "pass@1", "test pass@1, in the last third")
+    draw_lines(ends, select(values, step=last_third), "staleness", "pass@1", "test pass@1, in the last third")
     draw_curves(curves, select(values, staleness=last), "pass@1", "test pass@1, at the most staleness")
     ends.set(xlabel="age of a rollout, in steps", xticks=values["staleness"].unique())
     ends.legend()
