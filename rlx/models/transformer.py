@@ -17,6 +17,7 @@ from rlx.models.lora import AdaptedLinear, Lora
 from rlx.models.projection import dot_general, prefers_weights_on_the_left, times_transposed
 from rlx.models.rope import Rotation, rotation_at
 from rlx.models.routing import Choices
+from rlx.parallel.members import largest_of_members
 from rlx.parallel.shards import gathered, is_cut
 
 _NO_WINDOW = 2**30  # Longer than any sequence.
@@ -203,8 +204,7 @@ class Transformer(nnx.Module):
         """
         on_the_left = prefers_weights_on_the_left(rows) and not self.is_sharded
         graph, weights = nnx.split(_for_transposed_kernels(self.blocks) if on_the_left else self.blocks)
-        stacks, structure = jax.tree.flatten(weights)
-        layers = [jax.tree.unflatten(structure, x) for x in zip(*map(jnp.unstack, stacks), strict=True)]
+        layers = _each_layer(weights)
         layers = jax.tree.map_with_path(_transpose_kernel, layers) if on_the_left else layers
 
         def forward(tokens: jax.Array, positions: jax.Array, attend: Attend, cache: Any) -> tuple[jax.Array, Any]:
@@ -226,6 +226,15 @@ class Transformer(nnx.Module):
         if self.architecture.scaled_embeddings:
             x *= self.architecture.width**0.5
         return x + self.position_embed(positions) if self.architecture.rope_theta is None else x
+
+
+def _each_layer(stacked: Any) -> list[Any]:
+    """Take the stack apart, at indices that a loop of no turns hides. XLA would else compile a copy for each layer."""
+    first = jax.tree.leaves(stacked)[0]
+    never = largest_of_members(first.reshape(-1)[0] > jnp.inf)
+    indices = list(map(jnp.uint32, range(len(first))))
+    indices = jax.lax.while_loop(lambda _: never, lambda x: [*x[1:], x[0]], indices)
+    return [jax.tree.map(lambda x, i=i: jax.lax.dynamic_index_in_dim(x, i, keepdims=False), stacked) for i in indices]
 
 
 def _layer_after(x: jax.Array, stacked: Any, index: int) -> Any:
