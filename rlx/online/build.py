@@ -53,7 +53,9 @@ def build_online(
     )
     groups = options.prompts_per_step // options.minibatches
     shape = BatchShape(problem.train.longest, new_tokens, groups, options.group_size, problem.train.mean_length)
-    options = with_batch_defaults(options, model, shape)
+    # A lone block is computed whole, with its padding and its tied groups. An adapter's gradients cost little to add.
+    min_blocks = min(groups, 2) if options.lora_rank and jax.default_backend() == "cpu" else 1
+    options = with_batch_defaults(options, model, shape, min_blocks)
 
     network = options.network(model)
     updater = Updater(network, options.epochs, options.minibatches, options.microbatches, options.staleness)

@@ -104,11 +104,13 @@ def with_model_defaults(options: SomeModelOptions, model: ModelSource, rates: Se
     return with_defaults(options, warm_start_lr=warm_start_lr if options.warm_start_steps else None)
 
 
-def with_batch_defaults(options: SomeModelOptions, model: ModelSource, shape: BatchShape) -> SomeModelOptions:
+def with_batch_defaults(
+    options: SomeModelOptions, model: ModelSource, shape: BatchShape, min_blocks: int = 1
+) -> SomeModelOptions:
     """Fill in the options that follow from the size of a batch, and from the number of steps."""
     network, microbatches = plan_pass(Network(model.architecture), shape, options.gradient_checkpointing)
     end = None if options.lr_schedule == "constant" else options.steps
-    recomputes = network.gradient_checkpointing
+    recomputes, microbatches = network.gradient_checkpointing, max(microbatches, min_blocks)
     return with_defaults(options, gradient_checkpointing=recomputes, microbatches=microbatches, schedule_steps=end)
 
 
