@@ -9,8 +9,6 @@ The workloads large and half are for accelerators, and cartpole times PPO for co
 import argparse
 import dataclasses
 import json
-import resource
-import sys
 import time
 from collections import defaultdict
 from typing import Any
@@ -22,7 +20,7 @@ import optax
 
 import rlx
 from experiments import bench_cartpole, bench_own_loop
-from experiments.harness.workloads import WORKLOADS, Workload, trained
+from experiments.harness.workloads import WORKLOADS, Workload, peak_gigabytes, trained
 
 LR = 1e-6
 PEAK_FLOPS = {"NVIDIA H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12}  # Dense bfloat16, from NVIDIA's data sheets.
@@ -43,7 +41,7 @@ def measure(w: Workload, dtype: str, own_loop: bool = False) -> dict[str, float]
         "mean_length": float(lengths.mean()),
         "tied_share": float(metrics["frac_reward_zero_std"].mean()),
         "first_step_s": float(metrics["step_time"][0]),
-        "rss_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20),
+        "rss_gb": peak_gigabytes(),
         **({"device_gb": on_device["peak_bytes_in_use"] / 2**30} if on_device else {}),
     }
     if w.may_end or w.tied_share:  # Its arithmetic depends on what is sampled.
@@ -113,21 +111,25 @@ def main() -> None:
     parser.add_argument(
         "--tenfold", choices=["prompts", "new_tokens", "steps"], help="Take ten times as many of these."
     )
+    parser.add_argument("--steps", type=int, help="In place of the workload's. The first two are not timed.")
     parser.add_argument(
         "--own-loop", action="store_true", help="Time `model.generate` and `trainer.update` in place of `rlx.train`."
     )
     arguments = parser.parse_args()
     if arguments.own_loop and arguments.breakdown:
         parser.error("--breakdown reads the profile of `rlx.train`, so it does not go with --own-loop")
+    if arguments.steps is not None and arguments.steps < 3:
+        parser.error("--steps must be 3 or more")
     jax.config.update("jax_enable_compilation_cache", False)  # The first step's time includes compiling.
     about = {"workload": arguments.workload, "dtype": arguments.dtype, "device": jax.devices()[0].device_kind}
     if arguments.workload == "cartpole":
-        if arguments.dtype != "float32" or arguments.breakdown or arguments.tenfold or arguments.own_loop:
+        if arguments != parser.parse_args(["cartpole"]):
             parser.error("cartpole takes no options")
         for seeds in bench_cartpole.SEED_COUNTS:
             print(json.dumps(about | bench_cartpole.measure(seeds)), flush=True)
         return
     w = WORKLOADS[arguments.workload]
+    w = dataclasses.replace(w, steps=arguments.steps or w.steps)
     if arguments.tenfold:
         w = dataclasses.replace(w, **{arguments.tenfold: 10 * getattr(w, arguments.tenfold)})
         about["tenfold"] = arguments.tenfold

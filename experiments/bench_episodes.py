@@ -16,13 +16,11 @@ from typing import Any
 import numpy as np
 
 import rlx
-from experiments.harness.workloads import WORKLOADS, length_mod_7, make_rows, write_model
+from experiments.harness.workloads import WORKLOADS, length_mod_7, make_rows, peak_gigabytes, write_model
 from rlx.tasks.environment import Action, Episode
 
-TURNS, TURN_TOKENS, REPLY_TOKENS = 8, 16, 4
-SAMPLED = TURNS * TURN_TOKENS
-IN_ALL = SAMPLED + (TURNS - 1) * REPLY_TOKENS
-EPISODES = 64
+TURN_TOKENS, REPLY_TOKENS = 16, 4
+EPISODES, TURNS_WITH_A_TOOL = 64, 8
 
 
 class Replying:
@@ -33,15 +31,15 @@ class Replying:
         return " t1" * REPLY_TOKENS, 0.0, False
 
 
-def seconds_a_step(steps: int, new_tokens: int, environment: Any = None, **options: Any) -> float:
-    workload, rng = dataclasses.replace(WORKLOADS["tiny"], new_tokens=IN_ALL, steps=steps), np.random.default_rng(0)
+def seconds_a_step(steps: int, new_tokens: int, sampled: int, environment: Any = None, **options: Any) -> float:
+    workload, rng = dataclasses.replace(WORKLOADS["tiny"], new_tokens=new_tokens, steps=steps), np.random.default_rng(0)
     held_out, *rows = make_rows(workload, rng)
     task = rlx.Task(rows, [held_out], [length_mod_7], environment=environment)
     with tempfile.TemporaryDirectory() as scratch:
         write_model(Path(scratch), workload, rng)
         options |= {"prompts_per_step": workload.prompts, "max_new_tokens": new_tokens, "kl_coef": 0, "steps": steps}
         metrics = rlx.results(rlx.train("grpo", model=scratch, task=task, out=f"{scratch}/run", quiet=True, **options))
-    assert (metrics["completions/mean_length"] == (SAMPLED if environment else new_tokens)).all()
+    assert (metrics["completions/mean_length"] == sampled).all()
     return metrics["step_time"][2:].median()
 
 
@@ -58,7 +56,7 @@ def nap(seconds: float) -> str:
 def seconds_a_turn(seconds: float) -> float:
     tools, times = rlx.Tools([nap]), []
     message = {"tool_calls": [{"function": {"name": "nap", "arguments": {"seconds": seconds}}}]}
-    for _ in range(TURNS):
+    for _ in range(TURNS_WITH_A_TOOL):
         began = time.perf_counter()
         turns = tools.step([Episode({})] * EPISODES, [Action("", message)] * EPISODES)
         times.append(time.perf_counter() - began)
@@ -69,10 +67,17 @@ def seconds_a_turn(seconds: float) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=8, help="Of each run. The first two are not timed.")
-    steps = parser.parse_args().steps
-    found = {"episodes_s": seconds_a_step(steps, IN_ALL, Replying, max_turns=TURNS, max_turn_tokens=TURN_TOKENS)}
-    for name, tokens in (("same_sampled", SAMPLED), ("same_in_all", IN_ALL)):
-        found[f"{name}_s"] = seconds_a_step(steps, tokens)
+    parser.add_argument("--turns", type=int, default=8, help="Of each episode.")
+    arguments = parser.parse_args()
+    steps, turns = arguments.steps, arguments.turns
+    sampled = turns * TURN_TOKENS
+    in_all = sampled + (turns - 1) * REPLY_TOKENS
+    found = {
+        "episodes_s": seconds_a_step(steps, in_all, sampled, Replying, max_turns=turns, max_turn_tokens=TURN_TOKENS)
+    }
+    found["episodes_rss_gb"] = peak_gigabytes()
+    for name, tokens in (("same_sampled", sampled), ("same_in_all", in_all)):
+        found[f"{name}_s"] = seconds_a_step(steps, tokens, tokens)
         found[f"over_{name}"] = found["episodes_s"] / found[f"{name}_s"]
     print(json.dumps(found | {"turn_with_0.2_s_tool_s": seconds_a_turn(0.2)}))
 

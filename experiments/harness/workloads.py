@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import json
+import resource
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -122,3 +124,8 @@ def trained(w: Workload, **options: Any) -> Iterator[Path]:
     """The folder of a run of the workload."""
     with tempfile.TemporaryDirectory() as scratch:
         yield Path(rlx.train("grpo", **grpo_options(w, scratch), out=Path(scratch) / "run", quiet=True, **options))
+
+
+def peak_gigabytes() -> float:
+    """The most memory that this process has held so far."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20)
