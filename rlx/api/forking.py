@@ -99,12 +99,8 @@ def _changed_inputs(before: Values, now: Values) -> set[str]:
 
 
 def changed_data(before: Values, now: Values) -> set[str]:
-    def hashes(data: Values) -> dict[str, Any]:
-        sets = data.get("held_out_sets", {"": data.get("held_out", {})})
-        held_out = [(name, each.get("hash")) for name, each in sets.items()]
-        return {TRAINING_DATA: data.get("train", {}).get("hash"), _HELD_OUT_DATA: held_out}
-
-    return {name for name, digest in hashes(now).items() if digest != hashes(before)[name]}
+    both = zip((TRAINING_DATA, _HELD_OUT_DATA), *map(provenance.data_hashes, (before, now)), strict=True)
+    return {name for name, old, new in both if old != new}
 
 
 def _described(name: str) -> str:

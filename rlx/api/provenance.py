@@ -145,3 +145,9 @@ def warm_start_name(config: Mapping[str, Any], facts: Mapping[str, Any], task: T
         code["environment"] = facts["user_code"].get("environment")
     code |= {name: digest for name, digest in facts["user_code"].items() if name == "tools"}
     return hash_rows([scrubbed(options), code])[:16]
+
+
+def data_hashes(data: Mapping[str, Any]) -> tuple[str | None, list[tuple[str, str | None]]]:
+    """Return the hash of a run's training data, and the name and hash of each held-out set, from its summary's."""
+    sets = data.get("held_out_sets", {"": data.get("held_out", {})})
+    return data.get("train", {}).get("hash"), [(name, each.get("hash")) for name, each in sets.items()]

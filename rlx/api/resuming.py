@@ -72,16 +72,15 @@ def require_same_inputs(folder: RunFolder, facts: Mapping[str, Any]) -> None:
             )
     if before.get("model") and facts.get("model") not in (None, before["model"]):
         raise _refusal(folder, "the files of its --model have been replaced")
-    now, then = facts["data"], before["data"]
-    if now.get("train", {}).get("hash") != then.get("train", {}).get("hash"):
+    (train, sets), (earlier_train, earlier) = (provenance.data_hashes(x["data"]) for x in (facts, before))
+    if train != earlier_train:
         raise _refusal(folder, "the training data (--data) has changed")
-    if "held_out" not in now:
+    if "held_out" not in facts["data"]:
         return
-    sets, earlier = (data.get("held_out_sets", {"": data["held_out"]}) for data in (now, then))
-    if [each["hash"] for each in sets.values()] != [each["hash"] for each in earlier.values()]:
+    if [digest for _, digest in sets] != [digest for _, digest in earlier]:
         raise _refusal(folder, "the held-out data (--eval-data) has changed")
-    if list(sets) != list(earlier):
-        raise UserError(f"--eval-data: keep the run's names, as {' '.join(f'{name}=SOURCE' for name in earlier)}")
+    if sets != earlier:
+        raise UserError(f"--eval-data: keep the run's names, as {' '.join(f'{name}=SOURCE' for name, _ in earlier)}")
 
 
 def _refusal(folder: RunFolder, reason: str) -> UserError:

@@ -106,7 +106,7 @@ def unused_path(name: str) -> str:
     return f"{stem}-{secrets.token_hex(2)}"  # Jobs of an array may start in the same second.
 
 
-def report_dry_run(job: jobs.Job, notes: Sequence[str] = ()) -> None:
+def report_dry_run(job: jobs.Job, notes: Sequence[str]) -> None:
     """Print what a run would start with, and raise as it would if a reward fails on the first rows."""
     console = plain_console(stderr=False)
     for part in (*job.setup.preview(), *map(printable, notes), describe_memory(job)):

@@ -22,6 +22,7 @@ from rlx.online.off_policy import OffPolicyOptions
 from rlx.online.part_checks import check_parts
 from rlx.online.recipe import WEIGHTINGS, Recipe
 from rlx.rewards.options import CompositionOptions
+from rlx.rollout.evaluation import default_samples
 from rlx.rollout.problem import ModelInputs, ProblemOptions
 from rlx.runs.rollouts import RolloutLogOptions
 from rlx.training.options import BUILT_IN_STEPS, WARM_START_STEPS, ModelOptions, check_model_options
@@ -31,8 +32,8 @@ RATES = (1.5e-4, 1e-5, 1e-6)  # By `size_class`. The last is the papers', at whi
 _ALL_TIE = Idle(
     lambda run: run["curriculum"] == "skip-ties" and run["group_size"] == 1, "with --group-size 1, where all groups tie"
 )
-_BUILT_IN = {"steps": BUILT_IN_STEPS, "prompts_per_step": 16, "eval_samples": 8}
-_PRETRAINED = {"steps": 100, "prompts_per_step": 4, "eval_samples": 2, "eval_prompts": 64}
+_BUILT_IN = {"steps": BUILT_IN_STEPS, "prompts_per_step": 16}
+_PRETRAINED = {"steps": 100, "prompts_per_step": 4, "eval_prompts": 64}
 
 
 class OnlineOptions(RolloutLogOptions, OffPolicyOptions, ModelOptions, CompositionOptions, ProblemOptions):
@@ -63,6 +64,7 @@ def online_defaults(recipe: Recipe, inputs: ModelInputs) -> list[Values]:
     check_parts(recipe)
     require_known(recipe.defaults or {}, OnlineOptions)
     usual = {"warm_start_steps": WARM_START_STEPS, "reward": list(task.rewards) or None, "minibatches": 1, "epochs": 1}
+    usual["eval_samples"] = default_samples(model)
     chosen = {**usual, **(_BUILT_IN if model.is_built_in else _PRETRAINED), **(recipe.defaults or {}), **inputs.suited}
     if "reward" in given and _reward_names(given["reward"]) != _reward_names(chosen["reward"]):
         # The weights and gates were meant for the task's own rewards.

@@ -16,6 +16,7 @@ from rlx.generation.engine import generate
 from rlx.generation.sampler import prompts_per_batch
 from rlx.models.base import Prompts
 from rlx.models.network import Network, Params
+from rlx.models.source import ModelSource
 from rlx.parallel import devices
 from rlx.parallel.overlap import Underway
 from rlx.rewards.composition import Composition
@@ -129,6 +130,11 @@ class NamedEvaluators:
         results = {f"{set_name}/{name}": x for set_name, one in sets.items() for name, x in one.results.items()}
         samples = [{"set": set_name, **sample} for set_name, one in sets.items() for sample in one.samples]
         return Evaluation(next(iter(sets.values())).results | results, samples)
+
+
+def default_samples(model: ModelSource) -> int:
+    """Count the completions that are sampled for each held-out prompt, where nothing says otherwise."""
+    return 8 if model.is_built_in else 2
 
 
 def build_evaluator(

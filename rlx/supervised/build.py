@@ -11,7 +11,7 @@ from rlx.generation.decoding import Decoding
 from rlx.io.console import printable
 from rlx.models.network import Network, Weights
 from rlx.parallel.memory import MemoryNeeds
-from rlx.rollout.evaluation import build_evaluator
+from rlx.rollout.evaluation import build_evaluator, default_samples
 from rlx.rollout.problem import ModelInputs, Problem
 from rlx.runs.saved import find_run
 from rlx.supervised.batches import ExampleSet
@@ -27,8 +27,6 @@ from rlx.training.learner import Report
 from rlx.training.memory import BatchShape, training_needs
 from rlx.training.method import Method, Setup, tree_layout
 from rlx.training.options import with_batch_defaults, with_model_defaults, with_sharding
-
-_SAMPLES = {True: 8, False: 2}  # Of each held-out prompt, for a built-in model and for a pretrained one.
 
 
 def build_supervised(options: FitOptions, objective: Objective, inputs: ModelInputs) -> Setup:
@@ -78,7 +76,7 @@ def build_supervised(options: FitOptions, objective: Objective, inputs: ModelInp
 
 def _evaluator(network: Network, problem: Problem) -> tuple[Any, Decoding]:
     """Make the evaluation that online RL would make of the same task."""
-    decoding, samples = problem.generation.decoding, _SAMPLES[problem.generation.model.is_built_in]
+    decoding, samples = problem.generation.decoding, default_samples(problem.generation.model)
     return build_evaluator(network, problem.grader, problem.held_out, samples, decoding.max_new_tokens), decoding
 
 

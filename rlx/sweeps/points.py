@@ -23,7 +23,6 @@ from rlx.runs.folder import CONFIG, RunFolder
 from rlx.runs.forks import has_origin
 from rlx.runs.stored import read_stored
 from rlx.runs.sweep_index import SWEEP, option_text, read_index
-from rlx.training.method import RunOptions
 
 MAX_RUNS = 10_000
 TABLES = ("grid", "random")
@@ -109,11 +108,15 @@ def underscored(options: Mapping[Any, Any]) -> dict[str, Any]:
     }
 
 
+def first_seed(options: Mapping[str, Any]) -> int:
+    return parse_one(TrainOptions, "seed", options.get("seed", 0))
+
+
 def expand_points(
     arms: Mapping[str, Mapping[str, Any]],
     sweep: SweepOptions,
     options: Mapping[str, Any],
-    folder: RunFolder | None = None,
+    folder: RunFolder,
 ) -> list[Point]:
     """List every arm's points. An arm's own grid and ranges add to the sweep's, and replace them option by option."""
     points = []
@@ -160,7 +163,7 @@ def _schemas(arm: str, algorithm: Any, options: Mapping[str, Any], sweep: RunFol
 
 
 def _points_of_arm(
-    name: str, arm: Mapping[str, Any], sweep: SweepOptions, options: Mapping[str, Any], folder: RunFolder | None
+    name: str, arm: Mapping[str, Any], sweep: SweepOptions, options: Mapping[str, Any], folder: RunFolder
 ) -> list[Point]:
     own = {key: value for key, value in arm.items() if key not in ("algorithm", *TABLES)}
     grid, ranges = merge_tables(dict(sweep), arm).values()
@@ -256,8 +259,7 @@ def _draws(
         raise UserError(f"--random {name} needs a low number, a higher one and perhaps `log`, not {list(bounds)}")
     if is_log and low <= 0:
         raise UserError(f"--random {name}: a log range must begin above 0")
-    seed = parse_one(RunOptions, "seed", options.get("seed", 0))
-    shares = np.random.default_rng([seed, *name.encode()]).random(trials)
+    shares = np.random.default_rng([first_seed(options), *name.encode()]).random(trials)
     top = high + 1 if isinstance(low, int) else high
     drawn = low * (top / low) ** shares if is_log else low + (top - low) * shares
     digits = 3 if is_log else 3 + max(0, math.floor(math.log10(max(abs(low), abs(high)) / (high - low))))

@@ -7,9 +7,9 @@ from etils import epath
 
 from rlx.api import layers, model_choice, provenance
 from rlx.api.catalog import ALGORITHMS, DEFAULT_TASK, OWN_TASKS, own_task
-from rlx.api.setup import TrainOptions, find_method, takes_rows
+from rlx.api.setup import find_method, takes_rows
 from rlx.config import user_code
-from rlx.config.schema import flag, merged, parse, parse_one
+from rlx.config.schema import flag, merged, parse
 from rlx.data.formats.memory import keep_rows
 from rlx.data.sources import option_as_source, with_sources
 from rlx.errors import UserError, suggestion
@@ -77,10 +77,6 @@ def _pin_forks(layer: dict[str, Any], saved: Mapping[str, Any]) -> None:
         layer["fork"] = pinned(layer["fork"], saved.get("fork"))
     if specs := layer.get("grid", {}).get("fork"):
         layer["grid"]["fork"] = list(map(pinned, specs, [*saved.get("grid", {}).get("fork", ()), *[None] * len(specs)]))
-
-
-def first_seed(common: Mapping[str, Any]) -> int:
-    return parse_one(TrainOptions, "seed", common.get("seed", 0))
 
 
 def save_sweep(folder: RunFolder, arms: Arms, how: SweepOptions, common: Mapping[str, Any]) -> None:

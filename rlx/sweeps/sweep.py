@@ -27,9 +27,9 @@ from rlx.runs.record import LOWER_IS_BETTER, NOTHING_SCORED
 from rlx.runs.sweep_index import SWEEP, Entry, read_index, write_index
 from rlx.sweeps import slurm
 from rlx.sweeps.batches import TEST, needing_warm_starts, plan_batches, train_all, unfinished_jobs
-from rlx.sweeps.points import Point, SweepOptions, expand_points, with_earlier_defaults
+from rlx.sweeps.points import Point, SweepOptions, expand_points, first_seed, with_earlier_defaults
 from rlx.sweeps.ranking import best_by_arm, print_ranking, rank, ranking_rows, results_rows, write_results
-from rlx.sweeps.spec import first_seed, gather_sweep, save_sweep
+from rlx.sweeps.spec import gather_sweep, save_sweep
 from rlx.training.callbacks import Callback, find_callbacks
 from rlx.training.method import Shared
 from rlx.training.options import is_model

@@ -127,6 +127,8 @@ def test_a_run_in_the_wrong_place_is_named(folder, sft, reward_model):
             use()
     with pytest.raises(rlx.UserError, match="--refit-every needs the run folder of a reward model"):
         rlx.train("grpo", refit_every=5, dry_run=True)
+    with pytest.raises(rlx.UserError, match="--refit-every compares single answers"):
+        rlx.train("grpo", task="key-door", refit_every=5, dry_run=True)
 
 
 def test_best_of_n_gives_the_highest_score(sft):
