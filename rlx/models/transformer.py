@@ -229,7 +229,11 @@ class Transformer(nnx.Module):
 
 
 def _each_layer(stacked: Any) -> list[Any]:
-    """Take the stack apart, at indices that a loop of no turns hides. XLA would else compile a copy for each layer."""
+    """Take the stack apart, with one compiled copying loop for each weight.
+
+    XLA would compile one for each layer too if it knew the indices, so they pass through a loop that never runs. Its
+    body rotates them, since XLA sees through anything simpler.
+    """
     first = jax.tree.leaves(stacked)[0]
     never = largest_of_members(first.reshape(-1)[0] > jnp.inf)
     indices = list(map(jnp.uint32, range(len(first))))

@@ -22,6 +22,7 @@ from rlx.online.preview import preview_problem
 from rlx.online.recipe import Recipe
 from rlx.online.step import Step
 from rlx.online.update import Settings, Updater
+from rlx.parallel import devices
 from rlx.parallel.memory import MemoryNeeds, device_bytes, tree_bytes
 from rlx.rewards.options import build_composition
 from rlx.rollout.evaluation import build_evaluator
@@ -53,9 +54,7 @@ def build_online(
     )
     groups = options.prompts_per_step // options.minibatches
     shape = BatchShape(problem.train.longest, new_tokens, groups, options.group_size, problem.train.mean_length)
-    # A lone block is computed whole, with its padding and its tied groups. An adapter's gradients cost little to add.
-    min_blocks = min(groups, 2) if options.lora_rank and jax.default_backend() == "cpu" else 1
-    options = with_batch_defaults(options, model, shape, min_blocks)
+    options = with_batch_defaults(options, model, shape, _min_blocks(options))
 
     network = options.network(model)
     updater = Updater(network, options.epochs, options.minibatches, options.microbatches, options.staleness)
@@ -132,3 +131,12 @@ def _memory_needs(options: OnlineOptions, shape: BatchShape, learner: OnlineLear
     ahead = 2 * (copy + in_training // halved) if options.staleness else 0
     old = copy if "vocabulary" in learner.settings[0].recipe.needs else 0
     return needs._replace(weights=needs.weights + ahead + old)
+
+
+def _min_blocks(options: OnlineOptions) -> int:
+    """Choose two blocks where a second costs little: a lone one is computed whole, with its padding and tied groups.
+
+    An adapter's gradients are quick to add up, and a rollout's only update needs no forward pass before them.
+    """
+    halves = options.epochs == options.minibatches == 1 and options.prompts_per_step % 2 == 0
+    return 2 if options.lora_rank and halves and jax.default_backend() == "cpu" and devices.count() == 1 else 1

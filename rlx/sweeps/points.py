@@ -151,11 +151,11 @@ def with_earlier_defaults(points: Sequence[Point], sweep: RunFolder, seed: int) 
     return [pinned(point, earlier.get(key, {})) for point, key in zip(points, keys, strict=True)]
 
 
-def _schemas(arm: str, algorithm: Any, options: Mapping[str, Any], sweep: RunFolder | None) -> Schemas:
+def _schemas(arm: str, algorithm: Any, options: Mapping[str, Any], sweep: RunFolder) -> Schemas:
     """Find which options a point has. Where a fork's parent is gone, a run that the arm has begun stands for it."""
     names = ("task", "data", "model", "env")
     problem = {name: options[name] for name in (*names, "fork") if name in options}
-    if "fork" in problem and sweep and sweep.has(SWEEP) and not has_origin(problem["fork"]):
+    if "fork" in problem and sweep.has(SWEEP) and not has_origin(problem["fork"]):
         for run in (x.folder for x in read_index(sweep.path).entries if x.arm == arm and x.folder.has(CONFIG)):
             stored = read_stored(run.path / CONFIG)
             return find_schemas(algorithm, layers.override({name: stored.get(name) for name in names}, problem))

@@ -114,12 +114,13 @@ def test_lora_brings_its_defaults_and_they_leave_with_it():
     assert not layers.inherit(config, {"lora_rank": "0"}).keys() & {"lr", "lora_alpha"}
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerator needs its blocks large")
+@pytest.mark.skipif(jax.default_backend() != "cpu" or devices.count() > 1, reason="needs one CPU device")
 def test_a_small_rollout_makes_two_blocks_with_lora_so_that_tied_groups_are_skipped():
     def blocks(**options):
         return setup_of(model=MODEL, **SMALL | options).config["microbatches"]
 
-    assert (blocks(), blocks(lora_rank=0), blocks(prompts_per_step=1), blocks(microbatches=1)) == (2, 1, 1, 1)
+    assert blocks() == 2
+    assert blocks(lora_rank=0) == blocks(prompts_per_step=3) == blocks(epochs=2) == blocks(microbatches=1) == 1
 
 
 def test_a_task_may_ask_for_lora():
