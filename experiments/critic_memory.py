@@ -9,8 +9,6 @@ Intervals are over seeds. Run it on a quiet machine.
 import concurrent.futures
 import functools
 import multiprocessing
-import resource
-import sys
 import tempfile
 from typing import Any
 
@@ -23,6 +21,7 @@ from experiments.harness.drawing import draw_lines
 from experiments.harness.trial import Trial
 from experiments.harness.values import last, ratio
 from experiments.harness.verdicts import Criterion, Precondition
+from experiments.harness.workloads import peak_gigabytes
 
 CLAIM = "By doing without a critic, GRPO needs less memory and less time for a step than PPO."
 SOURCE = "GRPO, arXiv:2402.03300, section 4.1.1"
@@ -48,9 +47,8 @@ SHARED = {"task": "sort", "warm_start_steps": 0, "epochs": 1, "kl_coef": 0.04, "
 def one_run(options: dict[str, Any]) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         seconds = rlx.results(rlx.train(out=folder, quiet=True, **options))["step_time"][1:].median()
-    of_process = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    peak = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", of_process)
-    return {"memory": peak / 2**30, "time": seconds}
+    on_device = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+    return {"memory": peak_gigabytes() if on_device is None else on_device / 2**30, "time": seconds}
 
 
 def measure(trial: Trial, names: list[str], models: list[str], **options: Any) -> pd.DataFrame:

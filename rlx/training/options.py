@@ -70,7 +70,7 @@ class ModelOptions(RunOptions, HeldOutOptions, FormatOptions, LoraOptions):
     """The warm start's peak learning rate. Default: 3e-3 for random weights, else --lr."""
     microbatches: Annotated[Size, Follows("task options", "model"), MAY_CHANGE] = DERIVED
     """Into how many parts each device splits a full-length batch. This changes only memory and speed.
-    Default: enough to fit in memory, and to keep each part small enough that padding and tied groups are skipped."""
+    Default: enough to fit in memory, or more where smaller parts are quicker."""
     gradient_checkpointing: Annotated[bool, Follows("task options", "model"), MAY_CHANGE] = DERIVED
     """Recompute each layer in the backward pass. This changes only memory and speed. Default: if needed to fit."""
     shard_weights: Annotated[bool | None, MAY_CHANGE] = None
