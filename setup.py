@@ -13,7 +13,7 @@ MINARI = "minari[hdf5]>=0.6"
 
 setup(
     name="rlx",
-    version="0.2.0.dev0",
+    version="0.2.0",
     description="Reinforcement learning in JAX and Flax, from value iteration to language models",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
