@@ -160,7 +160,8 @@ def _draft_folder(path: epath.Path) -> Iterator[pathlib.Path]:
     beside = None if storage.in_bucket(path) else path.parent
     if beside is not None:
         beside.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(_DRAFT, f".{path.name}-", beside) as folder:
+    # After one write fails, others may still be landing here. That must not hide the cause, and `keep_only` tidies up.
+    with tempfile.TemporaryDirectory(_DRAFT, f".{path.name}-", beside, ignore_cleanup_errors=True) as folder:
         yield pathlib.Path(folder, "tree").absolute()
 
 
