@@ -1,7 +1,7 @@
 """Everything that rlx knows by name, and turning a name or a FILE.py:NAME into its object."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 import optax
@@ -55,9 +55,11 @@ def names() -> dict[str, list[str]]:
     return {kind: [*each] for kind, each in (known | {"environments": control.ENVIRONMENTS}).items()}
 
 
-def find_factory(spec: Any, kind: str, built_in: Mapping[str, Any], base: type[Built]) -> Callable[..., Built]:
+def find_factory(
+    spec: Any, kind: str, built_in: Mapping[str, Any], base: type[Built], other_forms: Sequence[str] = ()
+) -> Callable[..., Built]:
     """Find the function that makes a recipe or a task. A finished object counts as one with no keywords."""
-    found = user_code.find(spec, kind, built_in)
+    found = user_code.find(spec, kind, built_in, other_forms)
     if isinstance(found, base):
         return lambda: found
     if not callable(found):
@@ -91,7 +93,7 @@ def task_spec(values: Mapping[str, Any]) -> Any:
 def task_factory(spec: Any) -> Callable[..., Task]:
     if isinstance(spec, str) and f"{spec}:".startswith(reasoning_gym.PREFIX):
         return reasoning_gym.task_factory(spec.partition(":")[2])
-    return find_factory(spec, "task", TASKS, Task)
+    return find_factory(spec, "task", TASKS, Task, [f"{reasoning_gym.PREFIX}NAME"])
 
 
 def task_schema(spec: Any, reserved: Collection[str]) -> type[Options]:
@@ -120,7 +122,7 @@ def task_with_rewards_only(run: Mapping[str, Any]) -> Task:
 def environment_factory(spec: Any) -> Callable[..., Any]:
     if isinstance(spec, str) and f"{spec}:".startswith(registry.PREFIX):
         return registry.gymnasium_factory(spec)
-    found = user_code.find(spec, "environment", control.ENVIRONMENTS)
+    found = user_code.find(spec, "environment", control.ENVIRONMENTS, [f"{registry.PREFIX}ID"])
     return found if callable(found) else lambda: found
 
 

@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -42,8 +42,11 @@ def is_same(first: Any, second: Any) -> bool:
     return first == second
 
 
-def find(spec: Any, kind: str, built_in: Mapping[str, Any]) -> Any:
-    """Return what `spec` stands for: a built-in name, FILE.py:NAME, or the object itself."""
+def find(spec: Any, kind: str, built_in: Mapping[str, Any], other_forms: Sequence[str] = ()) -> Any:
+    """Return what `spec` stands for: a built-in name, FILE.py:NAME, or the object itself.
+
+    `other_forms` are those that the caller reads itself, which an error offers too.
+    """
     if not isinstance(spec, str):
         return spec
     if spec in built_in:
@@ -68,7 +71,7 @@ def find(spec: Any, kind: str, built_in: Mapping[str, Any]) -> Any:
             "Read the file, then allow it with `rlx trust RUN`, or name it yourself"
         )
     if not file_and_name(spec):
-        choices = f"{', '.join(built_in)}, or " if built_in else ""
+        choices = f"{', '.join([*built_in, *other_forms])}, or " if built_in else ""
         raise UserError(f"unknown {kind} {spec!r}{suggestion(file or spec, built_in)}: give {choices}FILE.py:NAME")
     loaded = _load(file)
     if not hasattr(loaded, name):

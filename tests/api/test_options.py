@@ -45,6 +45,14 @@ TRACED = {"seed": 1, "lr": 0.02, "schedule_steps": 3, "warmup_steps": 2, "weight
 TRACED |= {"temperature": 0.5, "top_p": 0.2, "kl_coef": 9.0, "clip_low": 0.9, "clip_high": 9.0, "reward_weights": -1}
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "option", "form"), [("grpo", "task", "reasoning-gym:NAME"), ("control-ppo", "env", "gymnasium:ID")]
+)
+def test_an_unknown_name_is_answered_with_every_form_of_one(algorithm, option, form):
+    with pytest.raises(rlx.UserError, match=f"unknown .*, {form}, or FILE.py:NAME"):
+        rlx.train(algorithm, dry_run=True, **{option: "Hopper-v5"})
+
+
 def two_steps(learner):
     frozen, state = learner.init(lambda *_: None)
     for _ in range(2):
