@@ -22,6 +22,7 @@ from rlx.config import user_code
 from rlx.config.schema import Options, Values, as_list, following, keyword_schema, merged, parse_one
 from rlx.data.sources import DATA_OPTIONS
 from rlx.errors import UserError
+from rlx.preference.refitting import RefitOptions
 from rlx.rewards.built_in import REWARDS
 from rlx.rewards.options import CompositionOptions
 from rlx.rollout.problem import ScoringOptions
@@ -122,6 +123,7 @@ def inherit_for_fork(algorithm: Any, parent: Values, given: Values, shared: Shar
             run[name] = given[name]  # An object or a relative path that is given again is no change.
     stale = {*(ADAMW_OPTIONS if "optimizer" in given else ())}
     stale |= {"schedule_steps"} if given.get("lr_schedule") == "constant" else set()
+    stale |= {*RefitOptions.model_fields} if str(given.get("refit_every")) == "0" else set()
     is_same = user_code.is_same(user_code.recorded(algorithm, ALGORITHMS), parent["algorithm"])
     stale |= set() if is_same else _left_to_algorithm(algorithm, parent, given, shared)
     values = repeat({name: x for name, x in run.items() if name not in stale}, given, own_options(algorithm))

@@ -63,6 +63,8 @@ def carry(learner: "OnlineLearner", parent: Parent) -> Carried:
         fresh -= set(_REFERENCES)
     fresh = {name for name in fresh - {"past"} if jax.tree.leaves(shapes.get(name))}
     notes = [text.format(step=parent.step) for name, text in _NOTES.items() if fresh & {name, f"frozen.{name}"}]
+    if shapes["refitted"] is None and parent.options.get("refit_every"):
+        notes.append("the reward model goes back to its own run's weights, without the parent's refits")
     notes += _check_pretraining(recipe, parent, "critic.params" in fresh)
     return Carried(notes, functools.partial(_read, learner, parent, fresh))
 

@@ -131,6 +131,13 @@ def test_a_run_in_the_wrong_place_is_named(folder, sft, reward_model):
         rlx.train("grpo", task="key-door", refit_every=5, dry_run=True)
 
 
+def test_a_fork_that_stops_refitting_says_which_reward_model_it_has(folder, sft, reward_model, capsys):
+    options = {"model": sft, "reward": reward_model, "labeller": "exact_match", "max_new_tokens": 3, "group_size": 2}
+    parent = train(folder, "reinforce", "parent", refit_every=5, steps=0, eval_samples=1, **options)
+    rlx.train("reinforce", fork=parent, refit_every=0, steps=1, dry_run=True)
+    assert "without the parent's refits" in capsys.readouterr().out
+
+
 def test_best_of_n_gives_the_highest_score(sft):
     seen = []
 
