@@ -9,6 +9,7 @@ from rlx.runs.folder import METRICS, SAMPLES, RunFolder
 
 LOWER_IS_BETTER = {"loss"}
 NOTHING_SCORED = "nothing was scored: every reward returned None or NaN for every completion"
+_RECENT_STEPS = 100
 
 
 class Evaluation(NamedTuple):
@@ -56,7 +57,7 @@ class Record:
         folder.write_rows(METRICS, self.rows)
         folder.write_rows(SAMPLES, self.samples)
         self._written = len(self.rows)
-        self._resumed_step = resumed_step or 0
+        self._resumed_step, self._earlier = resumed_step or 0, earlier
         # The evaluation with which an earlier command ended may be in no row.
         best = dict(earlier.get("best") or {})
         self._earlier_best = {best.pop("step"): best} if best and best["step"] <= self._resumed_step else {}
@@ -71,6 +72,17 @@ class Record:
         """A description of the steps up to the checkpoint that metrics.jsonl has lost, if there are any."""
         missing = sorted(set(range(1, self._resumed_step + 1)) - {row["step"] for row in self.rows})
         return f"{len(missing)} of the steps {missing[0]} to {missing[-1]}" if missing else None
+
+    @property
+    def recent_rows(self) -> list[dict[str, Any]]:
+        """The latest rows, without those of a fork's parent that measured something else."""
+        return [row for row in self.rows[-_RECENT_STEPS:] if row["step"] > self.summary.get("start_step", 0)]
+
+    def keep_final(self) -> None:
+        """Leave a run that had ended at the resumed step as it was. Other runs may rest on its very results."""
+        if self._earlier.get("final") and self._earlier["steps"] == self._resumed_step:
+            self.summary |= self._earlier | {"resumed_from_step": self._resumed_step}
+            self._folder.write_summary(self.summary)
 
     def add(self, row: dict[str, Any]) -> None:
         self.rows.append(row)

@@ -22,7 +22,7 @@ from rlx.training.learner import Learner
 from rlx.training.member import Member
 
 _SECONDS_PER_CALL = 0.5  # Long enough to hide Python's cost, and short enough to answer a signal.
-_STEPS_BEFORE_ADVICE, _STEPS_ADVISED_ON = 5, 100
+_STEPS_BEFORE_ADVICE = 5
 _STEPS_BEFORE_PROFILE = 2  # The first steps compile.
 _PROFILED_STEPS = 3  # A trace of many would be too large to open.
 
@@ -150,8 +150,9 @@ class Loop:
         self._stepped = live
 
     def _advise(self, member: Member) -> None:
-        if member.is_live and member.step >= min(_STEPS_BEFORE_ADVICE, member.plan.steps):
-            for warning in self._learner.advice(member.record.rows[-_STEPS_ADVISED_ON:]):
+        recent = member.record.recent_rows
+        if member.is_live and (len(recent) >= _STEPS_BEFORE_ADVICE or member.is_at_end):
+            for warning in self._learner.advice(recent):
                 if member.record.add_advice(member.step, warning):
                     self._display.warn(warning, about=member.folder.path.name)
 

@@ -65,6 +65,8 @@ class Member:
         self.record = Record(folder, facts, score, restored and restored.step, track)
         if self.record.summary["stopped"]:
             self.plan = plan.model_copy(update={"steps": self.step})
+        if self.is_at_end:
+            self.record.keep_final()
         self.rollouts = RolloutLog(folder, plan, self.step) if isinstance(plan, RolloutLogOptions) else None
         self.failure: str | None = None
         self._last_saved = time.monotonic()

@@ -177,6 +177,24 @@ def test_more_steps_give_the_metrics_of_a_run_that_never_paused(tmp_path):
     assert logged(tmp_path) == UNBROKEN
 
 
+def test_a_finished_run_keeps_its_results_where_an_evaluation_would_now_differ(tmp_path, monkeypatch):
+    before = run(tmp_path).read_summary()
+    monkeypatch.setitem(globals(), "SCORES", [1.0] * 9)
+    assert run(tmp_path).read_summary() == before | {"resumed_from_step": 4}
+    assert logged(tmp_path) == UNBROKEN
+    assert run(tmp_path, steps=5).read_summary()["final"]["pass@1"] == 1
+
+
+@pytest.mark.parametrize(("differs", "advised"), [(False, [(1, 5), (1, 6), (1, 7), (1, 8)]), (True, [(5, 8)])])
+def test_advice_leaves_out_the_steps_of_a_parent_that_measured_something_else(tmp_path, monkeypatch, differs, advised):
+    folder, seen = run(tmp_path, eval_every=0), []
+    if differs:  # As such a fork's folder begins.
+        folder.write_summary(folder.read_summary() | {"start": None, "final": None, "best": None})
+    monkeypatch.setattr(Counter, "advice", lambda _, recent: seen.append((recent[0]["step"], recent[-1]["step"])) or [])
+    run(tmp_path, steps=8, eval_every=0)
+    assert seen == advised
+
+
 def test_the_latest_checkpoints_and_the_best_are_kept(tmp_path):
     summary = run(tmp_path, steps=8, eval_every=1, checkpoint_every=3, keep=2).read_summary()
     assert (saved(tmp_path), summary["best"]["step"]) == ([2, 6, 8], 2)
@@ -338,7 +356,7 @@ except RunFailed as error:
 def test_a_write_that_the_system_refuses_gives_one_message(tmp_path):
     done = subprocess.run([sys.executable, "-c", FULL_DISK, tmp_path], capture_output=True, text=True)
     assert done.stdout == f"could not write the checkpoint {tmp_path}/large: File too large\n"
-    assert "Traceback" not in done.stderr and [path.name for path in tmp_path.iterdir()] == ["small"]
+    assert "Traceback" not in done.stderr and [path.name for path in tmp_path.glob("[!.]*")] == ["small"]
 
 
 @pytest.mark.parametrize("phase", ["step", "evaluation"])
