@@ -93,6 +93,6 @@ def copy_history(origin: Origin, folder: RunFolder, facts: Values, keeps_results
         logs, history = logs | {METRICS: rows, SAMPLES: []}, {"start": None}
     for name in filter(logs.get, logs):
         folder.write_rows(name, logs[name])
-    advice = [each for each in summary.get("advice", ()) if each["step"] <= step]
+    advice = [each for each in summary.get("advice", ()) if keeps_results and each["step"] <= step]
     unknown = dict.fromkeys(("start", "final", "best", "diverged", "stopped"))
     folder.write_summary({**facts, "steps": step, **unknown, **history, "advice": advice})

@@ -78,11 +78,12 @@ class Record:
         """The latest rows, without those of a fork's parent that measured something else."""
         return [row for row in self.rows[-_RECENT_STEPS:] if row["step"] > self.summary.get("start_step", 0)]
 
-    def keep_final(self) -> None:
-        """Leave a run that had ended at the resumed step as it was. Other runs may rest on its very results."""
-        if self._earlier.get("final") and self._earlier["steps"] == self._resumed_step:
+    def keep_final(self) -> bool:
+        """Tell whether the run had ended at the resumed step, and if so keep its results, on which others may rest."""
+        if has_ended := bool(self._earlier.get("final")) and self._earlier["steps"] == self._resumed_step:
             self.summary |= self._earlier | {"resumed_from_step": self._resumed_step}
             self._folder.write_summary(self.summary)
+        return has_ended
 
     def add(self, row: dict[str, Any]) -> None:
         self.rows.append(row)

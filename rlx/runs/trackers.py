@@ -53,8 +53,9 @@ def open_trackers(
 
 def _history(folder: RunFolder, resumed_step: int) -> list[Row]:
     summary = folder.read_summary()
-    start = {f"eval/{name}": x for name, x in (summary["start"] or {}).items() if not summary.get("start_step")}
-    rows = [{"step": 0, **start}, *folder.read_rows(METRICS)]
+    start, final = ({f"eval/{name}": x for name, x in (summary.get(end) or {}).items()} for end in ("start", "final"))
+    rows = [{"step": 0, **({} if summary.get("start_step") else start)}, *folder.read_rows(METRICS)]
+    rows += [{"step": summary["steps"], **final}] if final else []  # It may be in no row.
     tables: dict[int, Row] = {row["step"]: {"samples": [], "rollouts": []} for row in folder.read_rows(SAMPLES)}
     for name, file in (("samples", SAMPLES), ("rollouts", ROLLOUTS)):
         for row in (row for row in folder.read_rows(file) if row["step"] in tables):

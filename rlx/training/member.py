@@ -65,8 +65,8 @@ class Member:
         self.record = Record(folder, facts, score, restored and restored.step, track)
         if self.record.summary["stopped"]:
             self.plan = plan.model_copy(update={"steps": self.step})
-        if self.is_at_end:
-            self.record.keep_final()
+        if self.is_at_end and self.record.keep_final():
+            self._prune((self.record.summary["best"] or {}).get("step"))
         self.rollouts = RolloutLog(folder, plan, self.step) if isinstance(plan, RolloutLogOptions) else None
         self.failure: str | None = None
         self._last_saved = time.monotonic()
@@ -143,10 +143,13 @@ class Member:
             self._saved.append(self.step)
         if (best_step := self._best_step()) == self.step:
             self.record.flush(self.step, best_step)
+        self._prune(best_step)
+        self._last_saved = time.monotonic()
+
+    def _prune(self, best_step: int | None) -> None:
         self._saved = sorted({*self._saved[-self.plan.keep_checkpoints :], *([] if best_step is None else [best_step])})
         if hosts.is_writer():
             self._checkpoints.keep_only(self._saved)
-        self._last_saved = time.monotonic()
 
     def finish(self) -> None:
         from rlx.plots.curves import draw_run  # matplotlib is slow to import.

@@ -15,6 +15,7 @@ from rlx.api.prompt_records import run_record
 from rlx.cli import main
 from rlx.io.console import Display
 from rlx.runs.folder import RunFolder
+from rlx.runs.forks import copy_history, open_origin
 from rlx.training.method import Shared
 from tests.forks import arrays, assert_same, begun, part, prepared
 
@@ -103,6 +104,16 @@ def test_a_fork_that_samples_otherwise_keeps_no_results_and_one_that_logs_nothin
     begun("grpo", tmp_path, fork=f"{parent.path}@3", max_new_tokens=2, log_rollouts=0)
     assert RunFolder(tmp_path).read_summary()["start"] is None
     assert not (tmp_path / "rollouts.jsonl").exists()
+
+
+@pytest.mark.parametrize("keeps_results", [True, False])
+def test_a_parents_advice_goes_with_its_results_so_that_it_silences_no_other_fork(parent, tmp_path, keeps_results):
+    copy, fork = RunFolder(shutil.copytree(parent.path, tmp_path / "parent")), RunFolder(tmp_path / "fork")
+    advice = [{"step": 2, "text": "every group is tied"}]
+    copy.write_summary(copy.read_summary() | {"advice": advice})
+    with fork.claim():
+        copy_history(open_origin(f"{copy.path}@3"), fork, {}, keeps_results, keeps_rollouts=False)
+    assert fork.read_summary()["advice"] == (advice if keeps_results else [])
 
 
 def test_a_fork_that_fails_at_once_leaves_its_folder_free(parent, tmp_path):

@@ -86,6 +86,14 @@ def test_a_tracker_added_on_resuming_gets_the_earlier_steps_and_a_new_start_drop
     assert not list(tmp_path.iterdir())
 
 
+def test_a_finished_run_gives_a_tracker_the_last_evaluation_that_is_in_no_row(tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.write_rows("metrics.jsonl", [trained(1), trained(2)])
+    folder.write_summary({"start": {"return": 3}, "final": {"return": 7}, "steps": 2})
+    with open_trackers(["tensorboard"], folder, {}, None, 2):
+        assert tensorboard_curves(tmp_path) == {"loss": [(1, 10), (2, 20)], "eval/return": [(0, 3), (2, 7)]}
+
+
 SAMPLES = [{"step": 2, "prompt": [{"role": "user", "content": "1+1"}], "completion": "a\n# <b>2</b>\r![](x)"}]
 
 

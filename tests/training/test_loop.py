@@ -178,10 +178,10 @@ def test_more_steps_give_the_metrics_of_a_run_that_never_paused(tmp_path):
 
 
 def test_a_finished_run_keeps_its_results_where_an_evaluation_would_now_differ(tmp_path, monkeypatch):
-    before = run(tmp_path).read_summary()
+    before = run(tmp_path, keep=9).read_summary()
     monkeypatch.setitem(globals(), "SCORES", [1.0] * 9)
     assert run(tmp_path).read_summary() == before | {"resumed_from_step": 4}
-    assert logged(tmp_path) == UNBROKEN
+    assert (logged(tmp_path), saved(tmp_path)) == (UNBROKEN, [2, 4])
     assert run(tmp_path, steps=5).read_summary()["final"]["pass@1"] == 1
 
 
